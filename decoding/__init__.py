@@ -1,0 +1,1 @@
+"""The decoding algorithms. Internal: they know tokens and logits, and nothing of text or models."""

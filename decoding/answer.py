@@ -1,0 +1,60 @@
+"""The tokens of an answer as they are settled, and the rules that end it."""
+
+from collections.abc import Callable, Sequence
+from typing import Literal
+
+from decoding.sampling import Sampler
+from decoding.trace import Evidence, Origin, TokenTrace, explain
+
+Clock = Callable[[], float]
+
+
+class Answer:
+    def __init__(
+        self,
+        sampler: Sampler,
+        max_tokens: int,
+        is_last: Callable[[int], bool],
+        alternatives: int,
+        clock: Clock,
+    ) -> None:
+        """`is_last` sees every token once, in order, and says whether the answer ends with it."""
+        self.sampler = sampler
+        self.alternatives = alternatives
+        self.tokens: list[int] = []
+        self.trace: list[TokenTrace] = []
+        self.finish_reason: Literal["stop", "length"] | None = None
+        self.rounds = 0
+        self.drafted = 0
+        self.accepted = 0
+        self._max_tokens = max_tokens
+        self._is_last = is_last
+        self._clock = clock
+        self._draft_length = 0
+
+    @property
+    def room(self) -> int:
+        """How many more tokens may follow."""
+        return 0 if self.finish_reason else self._max_tokens - len(self.tokens)
+
+    def begin_round(self, draft_length: int = 0) -> None:
+        self.rounds += 1
+        self.drafted += draft_length
+        self._draft_length = draft_length
+
+    def add(
+        self, token: int, origin: Origin, evidence: Evidence | None, rejected: Sequence[int] = ()
+    ) -> None:
+        explanation = None
+        if self.alternatives and evidence:
+            explanation = explain(
+                token, evidence, self.sampler, len(self.tokens), self.alternatives
+            )
+        self.tokens.append(token)
+        self.accepted += origin == "draft"
+        if self._is_last(token):
+            self.finish_reason = "stop"
+        elif self.room == 0:
+            self.finish_reason = "length"
+        place = (self._clock(), self.rounds, self._draft_length, tuple(rejected))
+        self.trace.append(TokenTrace(token, origin, *place, explanation))

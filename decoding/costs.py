@@ -1,0 +1,65 @@
+"""What drafting and checking take on this machine, measured while answers are written."""
+
+from collections import defaultdict, deque
+from statistics import median
+
+import numpy as np
+
+SAMPLES = 9
+SHORTEST_SECONDS = 1e-9
+LEAST_WIDENING = 0.02  # of a pass, for each token past the longest draft measured
+FORGET_AFTER = 200  # checks; a length that once looked slow then gets another try
+
+
+class Costs:
+    """Times are kept relative to a pace that follows the machine's load and the context's length,
+    so that lengths measured at different moments stay comparable."""
+
+    def __init__(self) -> None:
+        self._pace = 1.0
+        self._draft_steps: deque[float] = deque(maxlen=SAMPLES)
+        self._checks: dict[int, deque[float]] = defaultdict(lambda: deque(maxlen=SAMPLES))
+        self._last_seen: dict[int, int] = {}
+        self._count = 0
+        self._lengths: list[int] = []
+        self._curve: list[float] = []
+
+    @property
+    def is_known(self) -> bool:
+        return bool(self._lengths)
+
+    @property
+    def draft_step(self) -> float:
+        return median(self._draft_steps) * self._pace if self._draft_steps else 0.0
+
+    def check(self, length: int) -> float:
+        """Seconds for the target to check a draft of `length`."""
+        beyond = max(length - self._lengths[-1], 0) * LEAST_WIDENING
+        return float(np.interp(length, self._lengths, self._curve)) * (1 + beyond) * self._pace
+
+    def widening(self, length: int) -> float:
+        """What the last token of a draft of `length` adds to its check."""
+        return self.check(length) - self.check(length - 1)
+
+    def record_draft_step(self, seconds: float) -> None:
+        self._draft_steps.append(seconds / self._pace)
+
+    def record_check(self, length: int, seconds: float) -> None:
+        seconds = max(seconds, SHORTEST_SECONDS)
+        if length in self._checks:
+            surprise = seconds / (median(self._checks[length]) * self._pace)
+            self._pace *= min(max(surprise, 0.5), 2) ** 0.25
+        self._checks[length].append(seconds / self._pace)
+        self._count += 1
+        self._last_seen[length] = self._count
+        for stale in [n for n in self._checks if self._count - self._last_seen[n] > FORGET_AFTER]:
+            del self._checks[stale]
+        self._fit()
+
+    def _fit(self) -> None:
+        """A wider pass takes no less time in all, and no more for each token: the rest is noise."""
+        self._lengths = sorted(self._checks)
+        widths = np.array(self._lengths) + 1
+        seconds = np.array([median(self._checks[length]) for length in self._lengths])
+        seconds = np.minimum.accumulate(seconds / widths) * widths
+        self._curve = np.minimum.accumulate(seconds[::-1])[::-1].tolist()

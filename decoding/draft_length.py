@@ -1,0 +1,134 @@
+"""How many tokens to draft in a round."""
+
+import math
+from collections.abc import Sequence
+
+from decoding.answer import Clock
+from decoding.costs import Costs
+from decoding.drafters import Proposal
+
+LONGEST_DRAFT = 64
+
+
+class DraftLength:
+    """A fixed length, and the hooks that the adaptive ones use."""
+
+    def __init__(self, length: int) -> None:
+        self._length = length
+
+    def wants_more(self, draft: Sequence[Proposal]) -> bool:
+        """Asked before each draft step."""
+        return len(draft) < self._length
+
+    def is_worth_checking(self, draft: Sequence[Proposal]) -> bool:
+        """Asked after each draft step, about its token, which is the last of `draft`."""
+        return True
+
+    def begin_check(self) -> None:
+        """The target's pass starts."""
+
+    def end_round(self, draft: Sequence[Proposal], kept: int) -> None:
+        """The target has kept the first `kept` tokens."""
+
+
+class HeuristicLength(DraftLength):
+    """Two longer after a draft that was kept whole, else one shorter."""
+
+    def __init__(self) -> None:
+        super().__init__(4)
+
+    def end_round(self, draft: Sequence[Proposal], kept: int) -> None:
+        if draft:
+            change = 2 if kept == len(draft) else -1
+            self._length = min(max(self._length + change, 1), LONGEST_DRAFT)
+
+
+class Acceptance:
+    """A drafted token's chance of being kept, learnt from this answer's recent verdicts."""
+
+    MEMORY = 0.92
+    LEARNING_RATE = 0.25
+
+    def __init__(self) -> None:
+        self._kept, self._judged = 2.0, 3.0
+        self._log_odds_shift = 0.5  # drafts are right more often than they believe
+
+    @property
+    def of_any(self) -> float:
+        return self._kept / self._judged
+
+    def of(self, proposal: Proposal) -> float:
+        confidence = min(max(proposal.confidence, 0.01), 0.99)
+        odds = confidence / (1 - confidence) * math.exp(self._log_odds_shift)
+        return odds / (1 + odds)
+
+    def of_all(self, draft: Sequence[Proposal]) -> float:
+        return math.prod(map(self.of, draft))
+
+    def learn(self, proposal: Proposal, was_kept: bool) -> None:
+        self._log_odds_shift += self.LEARNING_RATE * (was_kept - self.of(proposal))
+        self._kept = self._kept * self.MEMORY + was_kept
+        self._judged = self._judged * self.MEMORY + 1
+
+
+class CostLength(DraftLength):
+    """Drafts one more token while the tokens it may win are worth the time it takes.
+
+    Time is priced at the recent rate of tokens a second. When no drafting pays, a one-token probe
+    now and then finds out whether that has changed.
+    """
+
+    MEMORY = 0.9
+    FIRST_PROBE, LAST_PROBE = 4, 32  # rounds between probes, doubling while they fail
+
+    def __init__(self, costs: Costs, clock: Clock) -> None:
+        super().__init__(LONGEST_DRAFT)
+        self._costs = costs
+        self._clock = clock
+        self._acceptance = Acceptance()
+        self._started = 0.0
+        self._steps = 0
+        self._recent_tokens = self._recent_seconds = 0.0
+        self._idle_rounds = 0
+        self._probe_after = self.FIRST_PROBE
+
+    def _is_probing(self, drafted: int) -> bool:
+        return drafted == 0 and self._idle_rounds >= self._probe_after
+
+    def _pays(self, chance: float, seconds: float) -> bool:
+        plain_rate = 1 / self._costs.check(0)
+        recent_rate = self._recent_tokens / self._recent_seconds if self._recent_seconds else 0
+        return chance > seconds * max(plain_rate, recent_rate)
+
+    def wants_more(self, draft: Sequence[Proposal]) -> bool:
+        self._started = self._clock()
+        if not self._costs.is_known or len(draft) >= self._length:
+            return False
+        chance = self._acceptance.of_all(draft) * self._acceptance.of_any
+        seconds = self._costs.draft_step + self._costs.widening(len(draft) + 1)
+        return self._is_probing(len(draft)) or self._pays(chance, seconds)
+
+    def is_worth_checking(self, draft: Sequence[Proposal]) -> bool:
+        self._costs.record_draft_step(self._clock() - self._started)
+        self._steps += 1
+        chance = self._acceptance.of_all(draft)
+        return self._is_probing(len(draft) - 1) or self._pays(
+            chance, self._costs.widening(len(draft))
+        )
+
+    def begin_check(self) -> None:
+        self._started = self._clock()
+
+    def end_round(self, draft: Sequence[Proposal], kept: int) -> None:
+        self._costs.record_check(len(draft), self._clock() - self._started)
+        seconds = self._costs.check(len(draft)) + self._steps * self._costs.draft_step
+        self._recent_tokens = self._recent_tokens * self.MEMORY + kept + 1
+        self._recent_seconds = self._recent_seconds * self.MEMORY + seconds
+        for place, proposal in enumerate(draft[: kept + 1]):
+            self._acceptance.learn(proposal, was_kept=place < kept)
+        if kept:
+            self._probe_after = 1
+        elif self._is_probing(0) and draft:
+            self._probe_after = min(max(2 * self._probe_after, self.FIRST_PROBE), self.LAST_PROBE)
+        self._idle_rounds = 0 if draft else self._idle_rounds + 1
+        self._steps = 0

@@ -1,0 +1,83 @@
+"""Who guesses the next tokens: a smaller model, or the context itself."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+
+from decoding.protocol import Logits
+from decoding.sampling import Distribution, Sampler
+from decoding.scoring import Scorer, Steps, log_normaliser
+
+LONGEST_MATCH = 16
+
+
+@dataclass(frozen=True)
+class Proposal:
+    token: int
+    confidence: float  # a first guess at its chance of being kept
+    distribution: Distribution | None = None  # what it was drawn from; None if it was certain
+    scores: Logits | None = None
+
+
+class Drafter(Protocol):
+    def prepare(self, answer: Sequence[int]) -> Steps[None]:
+        """Read the prompt."""
+
+    def propose(self, answer: Sequence[int]) -> Steps[Proposal | None]:
+        """A guess at the token after `answer`, if there is one."""
+
+
+class ModelDrafter:
+    """Samples a draft model with the target's settings and noise."""
+
+    def __init__(self, draft: Scorer, sampler: Sampler, vocab_size: int, reach: int) -> None:
+        """`vocab_size` is the target's; `reach` is the longest answer that the draft can read."""
+        self._draft = draft
+        self._sampler = sampler
+        self._vocab_size = vocab_size
+        self._reach = reach
+
+    def prepare(self, answer: Sequence[int]) -> Steps[None]:
+        if len(answer) <= self._reach:
+            yield from self._draft.predict(answer)
+
+    def propose(self, answer: Sequence[int]) -> Steps[Proposal | None]:
+        if len(answer) > self._reach:
+            return None
+        (prediction,) = yield from self._draft.predict(answer)
+        scores = prediction.scores[: self._vocab_size]
+        if missing := self._vocab_size - len(scores):
+            scores = np.pad(scores, (0, missing), constant_values=-np.inf)
+        distribution = self._sampler.distribution(scores, answer)
+        token = self._sampler.sample(distribution, len(answer))
+        confidence = np.exp(distribution.scores[token] - log_normaliser(distribution.scores))
+        return Proposal(token, float(confidence), distribution, scores)
+
+
+class LookupDrafter:
+    """Finds the longest earlier match of the text's end, and proposes what followed it."""
+
+    def __init__(self, prompt: Sequence[int]) -> None:
+        self._prompt = np.array(prompt, dtype=np.int64)
+
+    def prepare(self, answer: Sequence[int]) -> Steps[None]:
+        yield from ()
+
+    def propose(self, answer: Sequence[int]) -> Steps[Proposal | None]:
+        yield from ()
+        text = np.concatenate([self._prompt, np.array(answer, dtype=np.int64)])
+        followers = np.flatnonzero(text[:-1] == text[-1]) + 1
+        if not len(followers):
+            return None
+        matched = 1
+        while matched < LONGEST_MATCH:
+            longer = followers[followers > matched]
+            longer = (
+                longer[text[longer - matched - 1] == text[-matched - 1]] if len(longer) else longer
+            )
+            if not len(longer):
+                break
+            followers, matched = longer, matched + 1
+        return Proposal(int(text[followers[-1]]), matched**2 / (matched**2 + 8))

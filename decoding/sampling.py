@@ -1,0 +1,108 @@
+"""From scores to a token. Target and draft share this one path."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from decoding import filters, noise
+from decoding.filters import Places, Probabilities
+from decoding.protocol import LabError, Logits
+
+
+@dataclass(frozen=True)
+class Sampling:
+    seed: int = 0
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    typical_p: float = 1.0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Distribution:
+    """The tokens that may be sampled at one position, and how they came to be those."""
+
+    tokens: Places
+    probabilities: Probabilities
+    scores: Logits  # of the whole vocabulary, after the penalties
+    survivors: Sequence[tuple[str, Places]]  # after each filter
+
+    def probability(self, token: int) -> float:
+        return float(self.probabilities[self.tokens == token].sum())
+
+    def removed_by(self, token: int) -> str | None:
+        return next((name for name, tokens in self.survivors if token not in tokens), None)
+
+
+class Sampler:
+    def __init__(self, settings: Sampling, prompt: Sequence[int]) -> None:
+        self.settings = settings
+        self._prompt_tokens = np.unique(np.array(prompt, dtype=np.int64))
+        self._biased_tokens = np.array(list(settings.logit_bias), dtype=np.int64)
+        self._biases = np.array(list(settings.logit_bias.values()), dtype=np.float32)
+
+    def _penalise(self, scores: Logits, answer: Sequence[int]) -> Logits:
+        settings = self.settings
+        scores = scores.copy()
+        scores[self._biased_tokens] += self._biases
+        answered = np.array(answer, dtype=np.int64)
+        if settings.repetition_penalty != 1:
+            seen = np.concatenate([self._prompt_tokens, answered])
+            old, penalty = scores[seen], np.float32(settings.repetition_penalty)
+            scores[seen] = np.where(old < 0, old * penalty, old / penalty)
+        if settings.presence_penalty or settings.frequency_penalty:
+            seen, counts = np.unique(answered, return_counts=True)
+            scores[seen] -= settings.presence_penalty + settings.frequency_penalty * counts
+        return scores
+
+    def distribution(self, scores: Logits, answer: Sequence[int]) -> Distribution:
+        """What the settings make of `scores`, for the token that follows `answer`."""
+        settings = self.settings
+        scores = self._penalise(scores, answer)
+        best = scores.argmax()
+        if not np.isfinite(scores[best]):
+            raise LabError(
+                "The model gave logits that are not finite numbers. "
+                "Load it with dtype float32 or bfloat16, or lower lora_scale."
+            )
+        if settings.temperature == 0:
+            tokens = np.array([best])
+            return Distribution(tokens, np.ones(1), scores, [("greedy", tokens)])
+        tokens = filters.top_k(scores, settings.top_k or len(scores))
+        survivors = [("top_k", tokens)]
+        with np.errstate(over="ignore"):
+            weights = np.exp((scores[tokens].astype(float) - scores[best]) / settings.temperature)
+        probabilities = weights / weights.sum()
+        for name, off, rule in filters.FILTERS:
+            if (value := getattr(settings, name)) != off:
+                kept = rule(probabilities, value)
+                tokens, probabilities = (
+                    tokens[kept],
+                    probabilities[kept] / probabilities[kept].sum(),
+                )
+                survivors.append((name, tokens))
+        return Distribution(tokens, probabilities, scores, survivors)
+
+    def race(
+        self,
+        tokens: Places,
+        weights: Probabilities,
+        index: int,
+        purpose: noise.Purpose = noise.Purpose.SAMPLE,
+    ) -> NDArray[np.float64]:
+        """Gumbel-max: the highest of these is a sample in proportion to `weights`."""
+        with np.errstate(divide="ignore"):
+            return np.log(weights) + noise.gumbel(self.settings.seed, index, tokens, purpose)
+
+    def sample(self, distribution: Distribution, index: int) -> int:
+        tokens = distribution.tokens
+        if len(tokens) == 1:
+            return int(tokens[0])
+        return int(tokens[self.race(tokens, distribution.probabilities, index).argmax()])

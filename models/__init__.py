@@ -1,0 +1,1 @@
+"""What turns tokens into logits. Internal: it knows no decoding mode."""

@@ -1,0 +1,68 @@
+"""Finds a model, adapter or tokenizer, on disk or on the Hugging Face Hub."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+
+from huggingface_hub import errors, hf_hub_download
+
+from decoding.protocol import LabError
+
+
+def _explain(name: str, filename: str, error: Exception) -> str:
+    refusal = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else error
+    if isinstance(refusal, errors.GatedRepoError):
+        return (
+            f"{name} is gated. Accept its terms at https://huggingface.co/{name}, "
+            "then log in with `hf auth login` or set HF_TOKEN."
+        )
+    if isinstance(refusal, errors.RemoteEntryNotFoundError):
+        return f"{name} has no {filename}. Check that it is the right kind of repository."
+    if isinstance(refusal, errors.HFValidationError):
+        return f"{name} is neither a folder nor a Hub id such as owner/model. Check the spelling."
+    if isinstance(refusal, errors.HfHubHTTPError) and refusal.response.status_code in (
+        401,
+        403,
+        404,
+    ):
+        return (
+            f"{name} was not found, as a folder or on the Hugging Face Hub. Check the spelling; "
+            "if it is private, log in with `hf auth login` or set HF_TOKEN."
+        )
+    return (
+        f"{name} has not been downloaded, and the Hugging Face Hub cannot be reached. "
+        "Check the network and HF_HUB_OFFLINE, or give a local folder."
+    )
+
+
+def fetch(name: str, filename: str) -> Path:
+    """A file of a local folder or Hub repository, which must exist."""
+    if Path(name).is_dir():
+        if not (path := Path(name, filename)).is_file():
+            raise LabError(f"The folder {name} has no {filename}. Give the folder that holds it.")
+        return path
+    try:
+        return Path(hf_hub_download(name, filename))
+    except (OSError, errors.HFValidationError) as error:
+        raise LabError(_explain(name, filename, error)) from error
+
+
+def has_file(name: str, filename: str) -> bool:
+    try:
+        return bool(fetch(name, filename))
+    except LabError:
+        return False
+
+
+@contextlib.contextmanager
+def reading(what: str) -> Iterator[None]:
+    """Whatever a library raises about files that it cannot use becomes one line."""
+    try:
+        yield
+    except LabError:
+        raise
+    except Exception as error:
+        detail = " ".join(str(error).split())[:400] or type(error).__name__
+        if "trust_remote_code" in str(error):
+            detail = "it needs its own code. If you trust that, pass --trust_remote_code."
+        raise LabError(f"Could not load {what}: {detail}") from error

@@ -1,0 +1,87 @@
+"""Turns a kernel's Python description into machine code for this CPU."""
+
+import inspect
+import platform
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import torch
+from llvmlite import binding as llvm
+
+from models.kernels.language import Code
+
+Kernel = Callable[..., None]
+
+
+@dataclass(frozen=True)
+class Target:
+    """The instruction set to compile for."""
+
+    cpu: str
+    features: str
+    lanes: int  # floats in a vector
+    block_rows: int  # rows of a matrix product whose sums fit in registers
+
+    @property
+    def panel(self) -> int:
+        """Output columns that are stored, and computed, together."""
+        return 2 * self.lanes
+
+
+@cache
+def host_target() -> Target | None:
+    """Follows torch's view of the CPU, so `ATEN_CPU_CAPABILITY` holds for these kernels too."""
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    host = (llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten())
+    capability = torch.backends.cpu.get_cpu_capability()
+    if capability == "AVX512":
+        return Target(*host, lanes=16, block_rows=8)
+    if capability == "AVX2":
+        return Target("x86-64-v3", "", lanes=8, block_rows=6)
+    if platform.machine() in ("aarch64", "arm64"):
+        return Target(*host, lanes=8, block_rows=6)
+    return None
+
+
+def write_module(kernel: Kernel, constants: dict[str, Any]) -> str:
+    """A kernel's positional parameters are read at run time; its keywords are compiled in."""
+    code = Code(kernel.__name__)
+    parameters = list(inspect.signature(kernel).parameters.values())[1:]
+    count = sum(parameter.kind is not parameter.KEYWORD_ONLY for parameter in parameters)
+    kernel(code, *(code.arguments.load(index) for index in range(count)), **constants)
+    code.builder.ret_void()
+    return str(code.module)
+
+
+def optimise(source: str, machine: llvm.TargetMachine) -> llvm.ModuleRef:
+    module = llvm.parse_assembly(source)
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    module.verify()
+    # The kernels are vectorised and unrolled as written, so a few passes do, and compile quickly.
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.add_instruction_combine_pass()
+    passes.add_simplify_cfg_pass()
+    passes.add_loop_rotate_pass()
+    passes.add_simplify_cfg_pass()
+    passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
+    return module
+
+
+@cache
+def _compile(kernel: Kernel, target: Target, **constants: Any) -> llvm.ExecutionEngine:
+    machine = llvm.Target.from_default_triple().create_target_machine(
+        cpu=target.cpu, features=target.features, opt=3, jit=True
+    )
+    module = optimise(write_module(kernel, {"target": target, **constants}), machine)
+    engine = llvm.create_mcjit_compiler(module, machine)
+    engine.finalize_object()
+    return engine
+
+
+def address_of(kernel: Kernel, target: Target, **constants: Any) -> int:
+    """The kernel's machine code, which lives as long as the process."""
+    return int(_compile(kernel, target, **constants).get_function_address(kernel.__name__))

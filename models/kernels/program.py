@@ -1,0 +1,102 @@
+"""Runs a list of kernel calls on torch's threads, in one call from Python."""
+
+import ctypes
+import os
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+from llvmlite import ir
+
+from models.kernels.compiler import Kernel, Target, address_of, host_target
+from models.kernels.language import I32, I64, Code, Value, Variable
+
+# A step is a row of int64. The two counters have a cache line to themselves.
+CLAIMED, FINISHED, FUNCTION, ITEMS, SHARES, ARGUMENTS, STEP_WIDTH = 0, 1, 8, 9, 10, 11, 24
+SHARES_PER_THREAD = 3  # more than one, so that a slow core holds the others up less
+SPINS_BEFORE_YIELDING = 20_000
+
+
+@cache
+def _parallel_region() -> Callable[..., None] | None:
+    """torch's own OpenMP pool: a second pool would fight its spinning threads for the cores."""
+    function = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+    if function is not None:
+        function.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint]
+        function.restype = None
+    return function
+
+
+def kernel_target() -> Target | None:
+    """What the kernels compile for, or None where plain torch has to serve."""
+    if os.environ.get("DECODING_LAB_KERNELS") == "off" or _parallel_region() is None:
+        return None
+    return host_target()
+
+
+def work(code: Code, table: Value, length: Value, *, target: Target) -> None:
+    """What every thread runs: claim shares of a step until none is left, then await the rest."""
+    one = code.integer(1).raw
+    for index in code.range(0, length):
+        step = code.array(table, I64).at(index * STEP_WIDTH)
+        items, shares = step.load(ITEMS), step.load(SHARES)
+        claimed, finished = step.at(CLAIMED).pointer, step.at(FINISHED).pointer
+        function = code.builder.inttoptr(step.load(FUNCTION).raw, ir.PointerType(Code.SIGNATURE))
+        for loop in code.repeat():
+            share = code.emit("atomic_rmw", "add", claimed, one, "monotonic")
+            loop.leave_if(share.compare(">=", shares))
+            start, stop = items * share / shares, items * (share + 1) / shares
+            code.emit("call", function, [step.at(ARGUMENTS).pointer, start.raw, stop.raw])
+            code.emit("atomic_rmw", "add", finished, one, "release")
+        spins = Variable(code.integer(0))
+        for loop in code.repeat():
+            done = code.emit("load_atomic", finished, "acquire", 8, typ=I64)
+            loop.leave_if(done.compare("==", shares))
+            spins.add(1)
+            with code.when(spins.get().compare(">", SPINS_BEFORE_YIELDING)):
+                code.call("sched_yield", I32)
+
+
+class Program:
+    """Steps that run in order. The items of a step are independent, and threads share them."""
+
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self._threads = torch.get_num_threads()
+        self._steps: list[list[int]] = []
+        self._tensors: list[torch.Tensor] = []  # the steps hold only their addresses
+        self._scratch: dict[tuple[str, tuple[int, ...]], torch.Tensor] = {}
+        self._table: np.ndarray | None = None
+
+    def scratch(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        """Working memory, shared by all steps that ask for the same name and shape."""
+        if (name, shape) not in self._scratch:
+            self._scratch[name, shape] = torch.zeros(shape, dtype=dtype)
+        return self._scratch[name, shape]
+
+    def add(
+        self, kernel: Kernel, items: int, *arguments: torch.Tensor | int | None, **constants: Any
+    ) -> None:
+        step = [0] * STEP_WIDTH
+        step[FUNCTION] = address_of(kernel, self.target, **constants)
+        step[ITEMS] = items
+        step[SHARES] = min(items, self._threads * SHARES_PER_THREAD)
+        for index, argument in enumerate(arguments, ARGUMENTS):
+            if isinstance(argument, torch.Tensor):
+                self._tensors.append(argument)
+                step[index] = argument.data_ptr()
+            else:
+                step[index] = argument or 0
+        self._steps.append(step)
+        self._table = None
+
+    def run(self) -> None:
+        if self._table is None:
+            self._table = torch.tensor(self._steps).numpy()  # torch aligns it to cache lines
+        self._table[:, CLAIMED : FINISHED + 1] = 0
+        arguments = (ctypes.c_int64 * 2)(self._table.ctypes.data, len(self._table))
+        parallel_region = _parallel_region()
+        assert parallel_region is not None
+        parallel_region(address_of(work, self.target), arguments, self._threads, 0)

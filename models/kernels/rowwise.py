@@ -1,0 +1,80 @@
+"""Kernels that treat each row of a pass by itself."""
+
+from models.kernels.compiler import Target
+from models.kernels.floats import exp
+from models.kernels.language import F32, I64, Code, Value, Variable
+
+
+def _inverse_root_mean(squares: Value, count: int, epsilon: float) -> Value:
+    return squares.like(1) / (squares / count + epsilon).apply("sqrt")
+
+
+def rms_norm(
+    code: Code,
+    source: Value,
+    picked_rows: Value,
+    weight: Value,
+    output: Value,
+    stride: Value,
+    *,
+    target: Target,
+    width: int,
+    epsilon: float,
+) -> None:
+    """Output row i is the norm of source row `picked_rows[i]`."""
+    for row in code.range(code.start, code.stop):
+        values = code.array(source).at(code.array(picked_rows, I64).load(row) * stride)
+        squares = Variable(code.constant(0, F32, target.panel))
+        for position in code.range(0, stride, target.panel):
+            part = values.load(position, target.panel)
+            squares.add_product(part, part)
+        scale = _inverse_root_mean(squares.get().total(), width, epsilon)
+        for position in code.range(0, stride, target.panel):
+            gain = code.array(weight).load(position, target.panel)
+            normed = values.load(position, target.panel) * scale * gain
+            code.array(output).store(row * stride + position, normed)
+
+
+def silu_gate(code: Code, source: Value, output: Value, width: Value, *, target: Target) -> None:
+    """Source rows are [gate, up], each of `width`. An item is one panel of one row."""
+    panels = width / target.panel
+    for item in code.range(code.start, code.stop):
+        row, position = item / panels, item % panels * target.panel
+        values = code.array(source).at(row * width * 2 + position)
+        gate, up = values.load(0, target.panel), values.load(width, target.panel)
+        code.array(output).store(row * width + position, gate / (exp(gate * -1) + 1) * up)
+
+
+def scale_rows(code: Code, rows: Value, width: Value, scales: Value, *, target: Target) -> None:
+    for row in code.range(code.start, code.stop):
+        values, scale = code.array(rows).at(row * width), code.array(scales).load(row)
+        for position in code.range(0, width, target.panel):
+            values.store(position, values.load(position, target.panel) * scale)
+
+
+def rotate(
+    code: Code,
+    vectors: Value,
+    stride: Value,
+    heads: Value,
+    turns: Value,
+    norm_weight: Value,
+    *,
+    target: Target,
+    head_dim: int,
+    epsilon: float,
+) -> None:
+    """RoPE in place, after the head's RMS norm if it has one. A row of `turns` is [cos, sin]."""
+    half = head_dim // 2
+    for row in code.range(code.start, code.stop):
+        turn = code.array(turns).at(row * head_dim)
+        for head in code.range(0, heads):
+            vector = code.array(vectors).at(row * stride + head * head_dim)
+            with code.when(norm_weight.compare("!=", 0)):
+                whole = vector.load(0, head_dim)
+                scale = _inverse_root_mean((whole * whole).total(), head_dim, epsilon)
+                vector.store(0, whole * scale * code.array(norm_weight).load(0, head_dim))
+            first, second = vector.load(0, half), vector.load(half, half)
+            cos, sin = turn.load(0, half), turn.load(half, half)
+            vector.store(0, first * cos - second * sin)
+            vector.store(half, second * cos + first * sin)

@@ -1,0 +1,30 @@
+"""The kernels are trusted only after they have matched torch on this machine."""
+
+import warnings
+from functools import cache
+
+import torch
+
+from models.kernels.compiler import Target
+from models.kernels.packed import PackedMatrix, new_rows
+from models.kernels.program import Program
+
+TOLERANCE = {torch.int8: 0.02}
+
+
+@cache
+def matches_torch(target: Target, dtype: torch.dtype) -> bool:
+    generator = torch.Generator().manual_seed(0)
+    weight = torch.randn(96, 512, generator=generator, dtype=torch.float32)
+    weight = weight if dtype == torch.int8 else weight.to(dtype)
+    rows = torch.randn(target.block_rows + 1, 512, generator=generator, dtype=torch.float32)
+    output, program = new_rows(len(rows), len(weight)), Program(target)
+    PackedMatrix([weight], [], dtype, target).multiply(program, rows, output)
+    program.run()
+    expected = rows @ weight.float().T
+    if (output - expected).norm() <= TOLERANCE.get(dtype, 1e-4) * expected.norm():
+        return True
+    warnings.warn(
+        f"The {dtype} kernel is wrong on this CPU; using slower torch code.", stacklevel=2
+    )
+    return False

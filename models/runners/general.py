@@ -1,0 +1,80 @@
+"""Runs transformers' own model code on many contexts at once, with our attention and KV slots."""
+
+from collections.abc import Sequence
+
+import torch
+from transformers import PreTrainedModel
+
+from decoding.protocol import Extension, Logits
+from models.attention import IMPLEMENTATION, KernelAttention, TorchAttention
+from models.kernels.compiler import Target
+from models.kv import Batch, KVLayout, Slot
+from models.lora import TokenScales
+from models.runners import GPU_PASS_TOKENS, PASS_TOKENS
+
+# Each of these is tested against transformers. Others may keep state outside their attention.
+ARCHITECTURES = frozenset(
+    {
+        "llama",
+        "mistral",
+        "qwen2",
+        "qwen3",
+        "gemma3",
+        "gemma3_text",
+        "phi3",
+        "gpt2",
+        "gpt_neox",
+        "opt",
+    }
+)
+
+
+class GeneralRunner:
+    can_rewind = True
+
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        vocab_size: int,
+        layout: KVLayout,
+        kernels: Target | None,
+        insist_on_flash: bool,
+    ) -> None:
+        model.config.get_text_config(decoder=True)._attn_implementation = IMPLEMENTATION
+        self.vocab_size = vocab_size
+        self._model = model
+        self._device = next(model.get_input_embeddings().parameters()).device
+        self.pass_tokens = PASS_TOKENS if self._device.type == "cpu" else GPU_PASS_TOKENS
+        self._layout = layout
+        self._kernels = kernels
+        self._insist_on_flash = insist_on_flash
+        self._lora_scales = TokenScales(model)
+
+    def open(self, capacity: int, lora_scale: float = 1.0) -> Slot:
+        return Slot(self, self._layout, capacity, lora_scale)
+
+    def run(self, extensions: Sequence[Extension]) -> list[Logits]:
+        batch = Batch(extensions)
+        # The one wait for the device in a pass.
+        return batch.commit(self.forward(batch).cpu().numpy())
+
+    @torch.inference_mode()
+    def forward(self, batch: Batch) -> torch.Tensor:
+        numbers = torch.tensor(
+            batch.tokens + batch.positions + batch.kept_rows, device=self._device
+        )
+        rows = len(batch.tokens)
+        self._lora_scales.set(batch.lora_scales, batch.kept_rows, self._device)
+        output = self._model(
+            input_ids=numbers[None, :rows],
+            position_ids=numbers[None, rows : 2 * rows],
+            logits_to_keep=numbers[2 * rows :],
+            use_cache=False,
+            pass_attention=(
+                KernelAttention(batch, self._layout, self._kernels)
+                if self._kernels
+                else TorchAttention(batch, self._insist_on_flash)
+            ),
+        )
+        logits: torch.Tensor = output.logits[0].float()
+        return logits
