@@ -5,7 +5,8 @@ from statistics import median
 
 import numpy as np
 
-SAMPLES = 9
+SAMPLES = 15
+OPTIMISM = 0.1
 SHORTEST_SECONDS = 1e-9
 LEAST_WIDENING = 0.02  # of a pass, for each token past the longest draft measured
 FORGET_AFTER = 200  # checks; a length that once looked slow then gets another try
@@ -57,9 +58,20 @@ class Costs:
         self._fit()
 
     def _fit(self) -> None:
-        """A wider pass takes no less time in all, and no more for each token: the rest is noise."""
-        self._lengths = sorted(self._checks)
-        widths = np.array(self._lengths) + 1
-        seconds = np.array([median(self._checks[length]) for length in self._lengths])
-        seconds = np.minimum.accumulate(seconds / widths) * widths
-        self._curve = np.minimum.accumulate(seconds[::-1])[::-1].tolist()
+        """Fit a rising, convex curve under the measurements.
+
+        A length that looks slow is avoided, and so never measured again. Hence the optimism: bumps
+        are ignored, and a length with few measurements is taken to be a little quicker than it was.
+        """
+        hull: list[tuple[int, float]] = []
+        for length, samples in sorted(self._checks.items()):
+            point = (length, median(samples) * (1 - OPTIMISM / len(samples)))
+            while len(hull) > 1 and _slope(hull[-2], hull[-1]) >= _slope(hull[-1], point):
+                hull.pop()
+            hull.append(point)
+        self._lengths = [length for length, _ in hull]
+        self._curve = np.minimum.accumulate([seconds for _, seconds in hull[::-1]])[::-1].tolist()
+
+
+def _slope(left: tuple[int, float], right: tuple[int, float]) -> float:
+    return (right[1] - left[1]) / (right[0] - left[0])

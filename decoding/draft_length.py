@@ -46,12 +46,12 @@ class HeuristicLength(DraftLength):
 class Acceptance:
     """A drafted token's chance of being kept, learnt from this answer's recent verdicts."""
 
-    MEMORY = 0.92
-    LEARNING_RATE = 0.25
+    MEMORY = 0.95
+    LEARNING_RATE = 0.12
 
     def __init__(self) -> None:
         self._kept, self._judged = 2.0, 3.0
-        self._log_odds_shift = 0.5  # drafts are right more often than they believe
+        self._log_odds_shift = 0.35  # drafts are right more often than they believe
 
     @property
     def of_any(self) -> float:
@@ -104,13 +104,16 @@ class CostLength(DraftLength):
         self._started = self._clock()
         if not self._costs.is_known or len(draft) >= self._length:
             return False
-        chance = self._acceptance.of_all(draft) * self._acceptance.of_any
-        seconds = self._costs.draft_step + self._costs.widening(len(draft) + 1)
+        chance, seconds = self._acceptance.of_all(draft), self._costs.widening(len(draft) + 1)
+        if not (draft and draft[-1].is_copied):  # a copy is likely to go on, and costs nothing
+            chance *= self._acceptance.of_any
+            seconds += self._costs.draft_step
         return self._is_probing(len(draft)) or self._pays(chance, seconds)
 
     def is_worth_checking(self, draft: Sequence[Proposal]) -> bool:
-        self._costs.record_draft_step(self._clock() - self._started)
-        self._steps += 1
+        if not draft[-1].is_copied:
+            self._costs.record_draft_step(self._clock() - self._started)
+            self._steps += 1
         chance = self._acceptance.of_all(draft)
         return self._is_probing(len(draft) - 1) or self._pays(
             chance, self._costs.widening(len(draft))

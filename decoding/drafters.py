@@ -10,15 +10,19 @@ from decoding.protocol import Logits
 from decoding.sampling import Distribution, Sampler
 from decoding.scoring import Scorer, Steps, log_normaliser
 
-LONGEST_MATCH = 16
+LONG_MATCH, LONGEST_MATCH = 4, 16
 
 
 @dataclass(frozen=True)
 class Proposal:
     token: int
     confidence: float  # a first guess at its chance of being kept
-    distribution: Distribution | None = None  # what it was drawn from; None if it was certain
+    distribution: Distribution | None = None  # what it was drawn from; None for a copy
     scores: Logits | None = None
+
+    @property
+    def is_copied(self) -> bool:
+        return self.distribution is None
 
 
 class Drafter(Protocol):
@@ -59,7 +63,8 @@ class ModelDrafter:
 class LookupDrafter:
     """Finds the longest earlier match of the text's end, and proposes what followed it."""
 
-    def __init__(self, prompt: Sequence[int]) -> None:
+    def __init__(self, prompt: Sequence[int], shortest_match: int = 1) -> None:
+        self._shortest_match = shortest_match
         self._prompt = np.array(prompt, dtype=np.int64)
 
     def prepare(self, answer: Sequence[int]) -> Steps[None]:
@@ -80,4 +85,20 @@ class LookupDrafter:
             if not len(longer):
                 break
             followers, matched = longer, matched + 1
-        return Proposal(int(text[followers[-1]]), matched**2 / (matched**2 + 8))
+        if matched < self._shortest_match:
+            return None
+        return Proposal(int(text[followers[-1]]), matched**2 / (matched**2 + 6))
+
+
+class CopyFirstDrafter:
+    """Copies where the context offers a long match, which is free, and asks the model elsewhere."""
+
+    def __init__(self, prompt: Sequence[int], model: Drafter) -> None:
+        self._lookup = LookupDrafter(prompt, LONG_MATCH)
+        self._model = model
+
+    def prepare(self, answer: Sequence[int]) -> Steps[None]:
+        return self._model.prepare(answer)
+
+    def propose(self, answer: Sequence[int]) -> Steps[Proposal | None]:
+        return (yield from self._lookup.propose(answer)) or (yield from self._model.propose(answer))

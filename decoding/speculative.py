@@ -34,7 +34,7 @@ def _write_draft(
         if proposal is None:
             break
         # Under rejection, withdrawing a sampled token because of what it is would bias the result.
-        may_withdraw = verify is coupled or proposal.distribution is None
+        may_withdraw = verify is coupled or proposal.is_copied
         if not length.is_worth_checking([*draft, proposal]) and may_withdraw:
             break
         draft.append(proposal)

@@ -13,7 +13,7 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from models.kernels.compiler import Target
-from models.kernels.packed import PackedMatrix, new_rows, pad
+from models.kernels.packed import Arena, PackedMatrix, new_rows, pad
 from models.kernels.program import Program
 from models.lora import is_plain_lora
 
@@ -42,13 +42,14 @@ class Packer:
     def __init__(self, model: PreTrainedModel, dtype: torch.dtype, target: Target) -> None:
         self.dtype = dtype
         self.target = target
+        self.arena = Arena(target)
         self._embeddings = {
             weight.data_ptr() for weight in model.get_input_embeddings().parameters()
         }
 
     def pack(self, layers: Sequence[Dense]) -> PackedMatrix:
         weights, biases = [weight_of(layer) for layer in layers], [layer.bias for layer in layers]
-        matrix = PackedMatrix(weights, biases, self.dtype, self.target)
+        matrix = PackedMatrix(self.arena, self.dtype, weights, biases)
         for layer in layers:
             if layer.weight.data_ptr() not in self._embeddings:
                 _drop_weight(layer)

@@ -33,6 +33,15 @@ class LoadedModel:
     lora_is_scalable: bool
 
 
+def bitsandbytes_config(bits: int, dtype: torch.dtype) -> BitsAndBytesConfig:
+    return BitsAndBytesConfig(
+        load_in_8bit=bits == 8,
+        load_in_4bit=bits == 4,
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_compute_dtype=dtype,
+    )
+
+
 class Loader:
     """Settles how a checkpoint will run, and refuses what cannot, before `load` reads a weight."""
 
@@ -46,7 +55,8 @@ class Loader:
         self._is_quantized = bool(spec.bits or getattr(config, "quantization_config", None))
         self._kernels: Target | None = None
         if hardware.kind == "cpu" and self._is_general and not self._is_quantized:
-            self._kernels = kernel_target()
+            if KVLayout.of(config, torch.float32).head_dim % 4 == 0:  # attention works in fours
+                self._kernels = kernel_target()
         self.dtype = self._choose_dtype()
         if self._kernels and not matches_torch(self._kernels, self.dtype):
             self._kernels = None
@@ -120,12 +130,7 @@ class Loader:
         if len(hardware.gpus) > 1 and not spec.is_draft:
             options.update(device_map="auto", max_memory=hardware.free_gpu_bytes())
         if spec.bits:
-            options["quantization_config"] = BitsAndBytesConfig(
-                load_in_8bit=spec.bits == 8,
-                load_in_4bit=spec.bits == 4,
-                bnb_4bit_quant_type="nf4",
-                bnb_4bit_compute_dtype=self._float,
-            )
+            options["quantization_config"] = bitsandbytes_config(spec.bits, self._float)
         model, report = AutoModelForCausalLM.from_pretrained(
             spec.base,
             config=config,

@@ -8,13 +8,14 @@ from itertools import accumulate
 import torch
 import torch.nn.functional as F
 
+from models.kernels import matmul
 from models.kernels.compiler import Target
-from models.kernels.matmul import float_matmul, int8_matmul, quantize_rows
 from models.kernels.program import Program
 
 ALIGNMENT = 32  # rows are padded with zeros to the widest panel, so no kernel has a remainder loop
 LONGEST_GROUP = 256  # int8 inputs that share a scale; past 512 an int32 sum could overflow
-PACKING_ROWS = 1024  # packed at a time, which bounds the temporary copies
+PACKING_ROWS = 256  # packed at a time, so that the temporary copies stay in the cache
+REGION_BYTES = 256 << 20
 
 
 def aligned(width: int) -> int:
@@ -31,13 +32,23 @@ def new_rows(rows: int, width: int) -> torch.Tensor:
     return torch.zeros(rows, aligned(width), dtype=torch.float32)
 
 
-def _allocate(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-    """Memory straight from the system: in huge pages if it has them, and returned when freed."""
-    count = torch.Size(shape).numel()
-    memory = mmap.mmap(-1, count * dtype.itemsize, flags=mmap.MAP_PRIVATE)
-    with contextlib.suppress(AttributeError, OSError):
-        memory.madvise(mmap.MADV_HUGEPAGE)
-    return torch.frombuffer(memory, dtype=dtype, count=count).view(*shape)
+class Arena:
+    """Memory for one model's weights: in huge pages where the system has them, even for small
+    matrices, and given back when the model goes."""
+
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self._free = torch.empty(0, dtype=torch.uint8)
+
+    def take(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+        size = torch.Size(shape).numel() * dtype.itemsize
+        if size > len(self._free):
+            region = mmap.mmap(-1, max(size, REGION_BYTES), flags=mmap.MAP_PRIVATE)
+            with contextlib.suppress(AttributeError, OSError):
+                region.madvise(mmap.MADV_HUGEPAGE)
+            self._free = torch.frombuffer(region, dtype=torch.uint8)
+        taken, self._free = self._free[:size], self._free[size:]
+        return taken.view(dtype).view(*shape)
 
 
 class PackedMatrix:
@@ -48,20 +59,22 @@ class PackedMatrix:
 
     def __init__(
         self,
-        weights: Sequence[torch.Tensor],
-        biases: Sequence[torch.Tensor | None],
+        arena: Arena,
         dtype: torch.dtype,
-        target: Target,
+        weights: Sequence[torch.Tensor],
+        biases: Sequence[torch.Tensor | None] = (),
     ) -> None:
         self.dtype = dtype
         *self.offsets, self.width = accumulate((aligned(len(w)) for w in weights), initial=0)
-        self._depth = aligned(weights[0].shape[1])
-        self._group = max(n for n in range(4, LONGEST_GROUP + 1, 4) if self._depth % n == 0)
-        self._panel = target.panel
-        panels = self.width // self._panel
-        self._weights = _allocate((panels, self._depth * self._panel), dtype)
-        groups = self._depth // self._group if dtype == torch.int8 else 0
-        self._scales = torch.zeros(panels, groups, self._panel, dtype=torch.float32)
+        self._depth = depth = aligned(weights[0].shape[1])
+        self._panel = panel = arena.target.panel
+        step = matmul.PLANES * matmul.INT8_RUN
+        self._group = max(n for n in range(step, LONGEST_GROUP + 1, step) if depth % n == 0)
+        self._panels = self.width // panel
+        shape = (matmul.PLANES, self._panels, depth * panel // matmul.PLANES)
+        self._weights = arena.take(shape, dtype)
+        if dtype == torch.int8:
+            self._scales = arena.take((self._panels, depth // self._group, panel), torch.float32)
         for offset, weight in zip(self.offsets, weights, strict=True):
             for start in range(0, len(weight), PACKING_ROWS):
                 self._pack(weight.detach()[start : start + PACKING_ROWS], offset + start)
@@ -72,38 +85,36 @@ class PackedMatrix:
 
     def _pack(self, rows: torch.Tensor, first: int) -> None:
         padding = (0, self._depth - rows.shape[1], 0, aligned(len(rows)) - len(rows))
-        rows = (F.pad(rows, padding) if any(padding) else rows).reshape(
-            -1, self._panel, self._depth
-        )
-        span = slice(first // self._panel, first // self._panel + len(rows))
-        destination = self._weights[span]
+        rows = F.pad(rows, padding) if any(padding) else rows.contiguous()
+        span = slice(first // self._panel, (first + len(rows)) // self._panel)
+        destination, run = self._weights[:, span], matmul.FLOAT_RUN
         if self.dtype == torch.int8:
-            rows, self._scales[span] = self._quantize(rows)
-            rows, destination = rows.view(torch.int16), destination.view(torch.int16)  # in pairs
-        destination.view(len(rows), -1, self._panel).copy_(rows.transpose(1, 2))
-
-    def _quantize(self, rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        groups = rows.float().unflatten(-1, (-1, self._group))  # [panel, column, group, input]
-        scales = groups.abs().amax(-1, keepdim=True).clamp_min(1e-30) / 127
-        whole = (groups / scales).round_().to(torch.int8).flatten(2)
-        return whole, scales.squeeze(-1).transpose(1, 2)
+            groups = rows.float().unflatten(1, (-1, self._group))
+            scales = groups.abs().amax(-1, keepdim=True).clamp_min(1e-30) / 127
+            self._scales[span] = scales.view(-1, self._panel, groups.shape[1]).transpose(1, 2)
+            rows = (groups / scales).round_().to(torch.int8).view(torch.int16)  # pairs move as one
+            destination, run = destination.view(torch.int16), matmul.INT8_RUN // 2
+        # [panel, column, turn, plane, input] to [plane, panel, turn, input, column]
+        dealt = rows.view(destination.shape[1], self._panel, -1, matmul.PLANES, run)
+        dealt = dealt.permute(3, 0, 2, 4, 1)
+        destination.unflatten(2, dealt.shape[2:]).copy_(dealt)
 
     def multiply(
-        self,
-        program: Program,
-        source: torch.Tensor,
-        output: torch.Tensor,
-        add: bool = False,
+        self, program: Program, source: torch.Tensor, output: torch.Tensor, add: bool = False
     ) -> None:
         """Add the steps for `output = source @ weight.T + bias`, or `+=`, over aligned rows."""
-        rows, panels = len(source), len(self._weights)
-        result = (self._bias, output, output.stride(0), add)
+        if not (rows := len(source)):
+            return
+        weights = (rows, self._depth, self._weights, self._weights[0].nbytes)
+        result = (output, output.stride(0), self._bias, add)
         if self.dtype != torch.int8:
-            inputs = (source, source.stride(0), rows, self._depth, self._weights)
-            program.add(float_matmul, panels, *inputs, *result, dtype=self.dtype)
+            arguments = (source, source.stride(0), *weights, *result)
+            program.add(matmul.float_matmul, self._panels, *arguments, dtype=self.dtype)
             return
         whole = program.scratch("quantized rows", (rows, self._depth), torch.int16)
         scales = program.scratch("row scales", (rows,), torch.float32)
-        program.add(quantize_rows, rows, source, source.stride(0), self._depth, whole, scales)
-        weights = (self._depth, self._group, self._weights, self._scales)
-        program.add(int8_matmul, panels, whole, scales, rows, *weights, *result)
+        program.add(
+            matmul.quantize_rows, rows, source, source.stride(0), self._depth, whole, scales
+        )
+        groups = (self._group, self._scales)
+        program.add(matmul.int8_matmul, self._panels, whole, scales, *weights, *groups, *result)

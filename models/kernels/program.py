@@ -93,6 +93,8 @@ class Program:
         self._table = None
 
     def run(self) -> None:
+        if not self._steps:
+            return
         if self._table is None:
             self._table = torch.tensor(self._steps).numpy()  # torch aligns it to cache lines
         self._table[:, CLAIMED : FINISHED + 1] = 0

@@ -6,7 +6,7 @@ from functools import cache
 import torch
 
 from models.kernels.compiler import Target
-from models.kernels.packed import PackedMatrix, new_rows
+from models.kernels.packed import Arena, PackedMatrix, new_rows
 from models.kernels.program import Program
 
 TOLERANCE = {torch.int8: 0.02}
@@ -19,7 +19,7 @@ def matches_torch(target: Target, dtype: torch.dtype) -> bool:
     weight = weight if dtype == torch.int8 else weight.to(dtype)
     rows = torch.randn(target.block_rows + 1, 512, generator=generator, dtype=torch.float32)
     output, program = new_rows(len(rows), len(weight)), Program(target)
-    PackedMatrix([weight], [], dtype, target).multiply(program, rows, output)
+    PackedMatrix(Arena(target), dtype, [weight]).multiply(program, rows, output)
     program.run()
     expected = rows @ weight.float().T
     if (output - expected).norm() <= TOLERANCE.get(dtype, 1e-4) * expected.norm():

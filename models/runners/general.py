@@ -41,6 +41,7 @@ class GeneralRunner:
         insist_on_flash: bool,
     ) -> None:
         model.config.get_text_config(decoder=True)._attn_implementation = IMPLEMENTATION
+        model.config.pad_token_id = None  # or GPT-2 waits for the device to look for padding
         self.vocab_size = vocab_size
         self._model = model
         self._device = next(model.get_input_embeddings().parameters()).device

@@ -44,20 +44,13 @@ class Projection:
     def __init__(self, packer: Packer, *layers: Any) -> None:
         self.widths = [layer.out_features for layer in layers]
         self.matrix = packer.pack([getattr(layer, "base_layer", layer) for layer in layers])
-        self._updates = [
-            (
-                offset,
-                PackedMatrix([layer.lora_A[ADAPTER].weight], [], torch.float32, packer.target),
-                PackedMatrix(
-                    [layer.lora_B[ADAPTER].weight * layer.scaling[ADAPTER]],
-                    [],
-                    torch.float32,
-                    packer.target,
-                ),
-            )
-            for offset, layer in zip(self.matrix.offsets, layers, strict=True)
-            if isinstance(layer, lora.Linear)
-        ]
+        self._updates = []
+        for offset, layer in zip(self.matrix.offsets, layers, strict=True):
+            if isinstance(layer, lora.Linear):
+                down = layer.lora_A[ADAPTER].weight
+                up = layer.lora_B[ADAPTER].weight * layer.scaling[ADAPTER]
+                packed = [PackedMatrix(packer.arena, torch.float32, [w]) for w in (down, up)]
+                self._updates.append((offset, packed[0], packed[1]))
 
     def apply(
         self,

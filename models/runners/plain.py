@@ -42,8 +42,7 @@ class PlainRunner:
         self._parameters = inspect.signature(model.forward).parameters
         self._has_cache = "cache" in self._parameters and model._supports_default_dynamic_cache()
         self.can_rewind = not self._has_cache or (
-            not model._is_stateful
-            and all(
+            all(
                 type(layer) in ATTENTION_LAYERS
                 for layer in DynamicCache(config=model.config).layers
             )

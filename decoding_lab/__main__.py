@@ -1,0 +1,3 @@
+from decoding_lab.cli import main
+
+main()

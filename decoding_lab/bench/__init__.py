@@ -1,0 +1,1 @@
+"""Is this draft worth it for my model and my prompts?"""

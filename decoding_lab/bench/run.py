@@ -1,0 +1,104 @@
+"""Times every contender on every prompt, in turns, so that a busy moment hits all alike."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+from decoding_lab.bench import machine
+from decoding_lab.bench.contenders import Contender, own_contender
+from decoding_lab.bench.peers import LlamaCppPeer, TransformersPeer
+from decoding_lab.bench.prompts import Prompt
+from decoding_lab.lab import Lab, lab_parts
+from decoding_lab.planning import make_plan
+from decoding_lab.settings import Request
+from decoding_lab.validation import parse
+
+BENCH_FORMAT = 1
+WARM_UP = {"prompt": "Count from one to twenty in words.", "max_new_tokens": 8}
+
+
+@dataclass(frozen=True)
+class Lineup:
+    """Who runs: the settings of each, by name."""
+
+    own: Mapping[str, dict[str, Any]]
+    on_subset: Mapping[str, dict[str, Any]]
+    transformers: Mapping[str, dict[str, Any]]
+    gguf: Path | None
+    subset_size: int
+
+
+def _peers(lab: Lab, lineup: Lineup, context: int) -> list[Contender]:
+    setup, _ = lab_parts(lab)
+    peers = []
+    if lineup.transformers:
+        assists = any(s.get("speculative_sampling") for s in lineup.transformers.values())
+        peer = TransformersPeer(setup, lab.model["dtype"], with_draft=assists)
+        peers += [Contender(name, peer.run, s, True) for name, s in lineup.transformers.items()]
+    if lineup.gguf:
+        peers.append(
+            Contender("llama.cpp", LlamaCppPeer(setup, lineup.gguf, context).run, {}, True)
+        )
+    return peers
+
+
+def _subset(prompts: Sequence[Prompt], size: int) -> list[Prompt]:
+    """The shortest prompt of a category first, as slow peers spend most on reading long ones."""
+    by_length = sorted(prompts, key=lambda prompt: len(prompt.text))
+    shortest = {prompt.category: prompt for prompt in reversed(by_length)}
+    return sorted(by_length, key=lambda prompt: shortest[prompt.category] is not prompt)[:size]
+
+
+def run_bench(
+    lab: Lab,
+    prompts: Sequence[Prompt],
+    shared: Mapping[str, Any],
+    lineup: Lineup,
+    repeats: int,
+    progress: Callable[[str], None],
+) -> dict[str, Any]:
+    setup, loaded = lab_parts(lab)
+    device = lab.model["device"]
+    contenders = [own_contender(lab, name, s, False) for name, s in lineup.own.items()]
+    contenders += [own_contender(lab, name, s, True) for name, s in lineup.on_subset.items()]
+    requests = [{**shared, **c.overrides, "prompt": p.text} for c in contenders for p in prompts]
+    tasks = [make_plan(parse(Request, request), setup, loaded).task for request in requests]
+
+    progress("Warming up")
+    cache_tokens, heaviest = max(
+        zip((task.cache_tokens for task in tasks), requests, strict=True),
+        key=lambda pair: (pair[0], bool(pair[1].get("speculative_sampling"))),
+    )
+    lab.generate(**heaviest)
+    models = [model for model in (loaded.target, loaded.draft) if model]
+    memory = {
+        "peak_bytes": machine.peak_memory(device),  # before any peer has loaded
+        "weight_bytes": sum(model.weight_bytes for model in models),
+        "target_weight_bytes": loaded.target.weight_bytes,
+        "kv_bytes": cache_tokens * sum(model.kv_token_bytes for model in models),
+    }
+    contenders += _peers(lab, lineup, max(len(t.prompt) + t.max_tokens for t in tasks) + 64)
+    for contender in contenders:
+        contender.run({**shared, **contender.overrides, **WARM_UP})
+
+    subset = _subset(prompts, lineup.subset_size)
+    trials, bandwidths = [], []
+    for turn, prompt in enumerate([*prompts] * repeats):
+        progress(f"Prompt {turn + 1} of {len(prompts) * repeats} ({prompt.category})")
+        bandwidths.append(machine.read_bandwidth(device))
+        due = [c for c in contenders if prompt in subset or not c.is_slow]
+        for contender in reversed(due) if turn % 2 else due:
+            timing = contender.run({**shared, **contender.overrides, "prompt": prompt.text})
+            place = {"turn": turn, "line": prompt.line, "category": prompt.category}
+            trials.append({"name": contender.name, **place, **asdict(timing)})
+    return {
+        "format": BENCH_FORMAT,
+        "hardware": machine.describe_hardware(device),
+        "model": lab.model,
+        "settings": dict(shared),
+        "contenders": {contender.name: contender.overrides for contender in contenders},
+        "memory": {**memory, "bytes_per_second": median(bandwidths)},
+        "trials": trials,
+    }

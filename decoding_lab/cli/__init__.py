@@ -1,0 +1,52 @@
+"""The `decoding-lab` command."""
+
+import os
+import sys
+from collections.abc import Sequence
+
+import cyclopts
+import pydantic
+
+from decoding.protocol import LabError
+from decoding_lab.cli.bench import bench
+from decoding_lab.cli.compare import compare
+from decoding_lab.cli.generate import generate
+from decoding_lab.cli.serve import serve
+from decoding_lab.cli.terminal import say
+from decoding_lab.validation import describe
+
+MISTAKE, INTERRUPTED, BROKEN_PIPE = 2, 130, 141
+
+app = cyclopts.App(
+    name="decoding-lab",
+    help="See how a language model decodes. Flags take underscores or hyphens.",
+    default_parameter=cyclopts.Parameter(negative_iterable=()),
+    help_format="plaintext",
+    suppress_keyboard_interrupt=False,
+)
+for command in (serve, generate, compare, bench):
+    app.command(command)
+
+
+def run(arguments: Sequence[str]) -> int:
+    """The exit status."""
+    try:
+        status = app(
+            arguments, exit_on_error=False, print_error=False, result_action="return_value"
+        )
+        return int(status or 0)
+    except cyclopts.CycloptsError as error:
+        cause = error.__cause__
+        say(f"Error: {describe(cause) if isinstance(cause, pydantic.ValidationError) else error}")
+    except LabError as error:
+        say(f"Error: {error}")
+    except KeyboardInterrupt:
+        return INTERRUPTED
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # so that exit is quiet
+        return BROKEN_PIPE
+    return MISTAKE
+
+
+def main() -> None:
+    sys.exit(run(sys.argv[1:]))

@@ -1,0 +1,115 @@
+"""`decoding-lab bench`."""
+
+import importlib.util
+import json
+from collections.abc import Collection
+from pathlib import Path
+from typing import Annotated, Any
+
+from cyclopts import Parameter, validators
+
+from decoding.protocol import LabError
+from decoding_lab.bench import contenders
+from decoding_lab.bench.prompts import OWN_PROMPTS, read_prompts
+from decoding_lab.cli.flags import ModelFlags, RequestFlags, given, load
+from decoding_lab.cli.terminal import say
+from decoding_lab.settings import Settings, group_of
+from decoding_lab.validation import parse
+
+Count = Annotated[int, Parameter(validator=validators.Number(gte=1))]
+PEER_MODES = {"plain": "plain", "guided": "guided", "assisted": "speculative"}
+DEFAULTS = {"max_new_tokens": 64, "seed": 0}
+GUIDANCE = {"guidance_scale": 1.5, "negative_prompt": "Give a vague and unhelpful answer."}
+NOT_FOR_PEERS = (
+    "stop", "logit_bias", "presence_penalty", "frequency_penalty", "prefix_token_ids", "lora_scale",
+)  # fmt: skip
+
+
+def _names(flag: str, text: str, known: Collection[str] | None = None) -> list[str]:
+    names = [name.strip() for name in text.split(",") if name.strip() not in ("", "none")]
+    if known and (unknown := [name for name in names if name not in known]):
+        raise LabError(f"--{flag} has no {unknown[0]!r}. Choose from {', '.join(known)}, or none.")
+    return names
+
+
+def bench(
+    *,
+    data_file: Path | None = None,
+    per_category: Count = 2,
+    repeats: Count = 1,
+    modes: str = "guided,speculative,guided_speculative,lookup",
+    draft_lengths: str = "none",
+    transformers: str = "plain",
+    gguf: Path | None = None,
+    peer_prompts: Count = 2,
+    output: Path = Path("bench.json"),
+    overwrite: Annotated[bool, Parameter(negative=())] = False,
+    settings: RequestFlags = None,
+    model: ModelFlags = None,
+) -> None:
+    """Time each mode against plain decoding and other engines, on your model and prompts.
+
+    Here max_new_tokens is 64 and seed is 0 by default. Guidance and speculation settings apply to
+    the modes that use them.
+
+    Args:
+        data_file: A JSONL file with a prompt (or turns) and a category in each row. By default, four
+            prompts of our own.
+        per_category: How many prompts to take from each category.
+        repeats: How often to run each prompt.
+        modes: What to time beside plain, or none.
+        draft_lengths: Fixed lengths to set against the adaptive one, such as 2,4,6.
+        transformers: Its modes to time, of plain, guided and assisted; or none.
+        gguf: The same model as a GGUF file, to time llama.cpp. Needs llama-cpp-python.
+        peer_prompts: Peers and fixed lengths run on this many prompts, the shortest of a category
+            first.
+        output: The JSON results. The plot goes beside them, as a PNG.
+        overwrite: Replace existing results.
+    """
+    typed = given(settings)
+    if "speculative_sampling" in typed:
+        raise LabError("bench turns speculation on and off by itself. Choose with --modes.")
+    groups = {
+        group: {name: value for name, value in typed.items() if group_of(name) == group}
+        for group in ("Guidance", "Speculation")
+    }
+    shared = DEFAULTS | {
+        name: value for name, value in typed.items() if group_of(name) not in groups
+    }
+    known = contenders.modes(GUIDANCE | groups["Guidance"], groups["Speculation"])
+    own = {name: known[name] for name in ["plain", *_names("modes", modes, known)]}
+    fixed: dict[str, dict[str, Any]] = {
+        f"draft_k={k}": known["speculative"] | {"draft_k": parse(Settings, {"draft_k": k}).draft_k}
+        for k in _names("draft_lengths", draft_lengths)
+    }
+    peers = _names("transformers", transformers, PEER_MODES)
+    if (peers or gguf) and (unequal := [name for name in NOT_FOR_PEERS if name in typed]):
+        raise LabError(f"Peers cannot be given {unequal[0]}. Leave it out, or --transformers none.")
+    if gguf and not gguf.is_file():
+        raise LabError(f"There is no GGUF file at {gguf}.")
+    if gguf and not importlib.util.find_spec("llama_cpp"):
+        raise LabError("--gguf needs llama.cpp. Install it with `pip install llama-cpp-python`.")
+    if output.suffix != ".json" or not output.parent.is_dir():
+        raise LabError(f"--output must be a .json file in a folder that exists, not {output}.")
+    plot = output.with_suffix(".png")
+    if not overwrite and (taken := [path for path in (output, plot) if path.exists()]):
+        raise LabError(f"{taken[0]} exists. Choose another --output, or pass --overwrite.")
+    prompts = read_prompts(data_file or OWN_PROMPTS, per_category)
+    lab = load(model, [{**shared, "prompt": max((p.text for p in prompts), key=len)}])
+
+    # These import torch and matplotlib, which `--help` should not wait for.
+    from decoding_lab.bench.report import print_report, save_plot
+    from decoding_lab.bench.run import Lineup, run_bench
+    from decoding_lab.bench.summary import summarise
+
+    rivals = {f"transformers {name}": known[PEER_MODES[name]] for name in peers}
+    lineup = Lineup(own, fixed, rivals, gguf, peer_prompts)
+    results = run_bench(lab, prompts, shared, lineup, repeats, say)
+    results["summary"] = summarise(results)
+    print_report(results)
+    try:
+        output.write_text(json.dumps(results), encoding="utf-8")
+        save_plot(results, plot)
+    except OSError as error:
+        raise LabError(f"Cannot write {error.filename}: {error.strerror}.") from None
+    say(f"Wrote {output} and {plot}.")

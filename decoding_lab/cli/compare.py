@@ -1,0 +1,101 @@
+"""`decoding-lab compare`."""
+
+import json as json_module
+import re
+from typing import Annotated, Any
+
+from cyclopts import Parameter
+from rich.console import Console
+from rich.live import Live
+from rich.table import Table
+from rich.text import Text
+
+from decoding.protocol import LabError
+from decoding_lab.cli.flags import ModelFlags, RequestFlags, given, load
+from decoding_lab.cli.terminal import inert, print_json, report_problems
+from decoding_lab.figures import first_difference, speed_line
+from decoding_lab.lab import lane_requests, open_lanes
+from decoding_lab.records import RECORD_FORMAT, Record
+
+# A comma ends a value only before the next name, so a negative prompt may have commas.
+NEXT_SETTING = re.compile(r",\s*(?=[\w-]+\s*=)")
+
+
+def parse_lane(text: str) -> dict[str, Any]:
+    text = text.strip()
+    try:
+        if text.startswith("{"):
+            return dict(json_module.loads(text))
+        lane: dict[str, Any] = {}
+        for pair in NEXT_SETTING.split(text) if text else []:
+            name, equals, value = (part.strip() for part in pair.partition("="))
+            name = name.replace("-", "_")
+            if not equals or name in lane:
+                raise ValueError(f"{name} is set twice" if equals else f"{name!r} has no value")
+            is_list = name == "stop" and value.startswith('["')
+            lane[name] = json_module.loads(value) if is_list else value
+        return lane
+    except ValueError as error:
+        raise LabError(
+            f"Cannot read the lane {text!r}: {error}. Write name=value pairs with commas between, "
+            "or a JSON object."
+        ) from None
+
+
+def _against_first(record: Record, first: Record) -> str:
+    parts = []
+    ours, theirs = (lane["stats"]["tokens_per_second"] for lane in (record, first))
+    if ours and theirs:
+        parts.append(f"{ours / theirs:.2f}x the speed of lane 1")
+    if (index := first_difference(record, first)) is not None:
+        parts.append(f"leaves it at token {index + 1}")
+    elif record["token_ids"] == first["token_ids"]:
+        parts.append("same tokens")
+    return ", ".join(parts)
+
+
+def _table(titles: list[str], records: list[Record]) -> Table:
+    table = Table(expand=True, show_lines=True)
+    for number, title in enumerate(titles, 1):
+        table.add_column(
+            Text(inert(f"{number}. {title or 'shared settings'}")), ratio=1, overflow="fold"
+        )
+    table.add_row(*(Text(inert(record["text"])) for record in records))
+    comparisons = ["", *(_against_first(record, records[0]) for record in records[1:])]
+    figures = zip(map(speed_line, records), comparisons, strict=False)
+    table.add_row(*(Text("\n".join(lines).strip(), style="dim") for lines in figures))
+    return table
+
+
+def compare(
+    prompt: str,
+    *,
+    lane: Annotated[list[str], Parameter(json_list=False, json_dict=False)],
+    json: Annotated[bool, Parameter(negative=())] = False,
+    settings: RequestFlags = None,
+    model: ModelFlags = None,
+) -> int:
+    """Answer a prompt in lanes, side by side. They share a seed and run one at a time.
+
+    Args:
+        prompt: What to answer.
+        lane: Settings that override the shared ones, as 'guidance_scale=1.5,top_k=0' or a JSON
+            object; '' overrides none. Give it once for each lane.
+        json: Print the lanes' records instead of a table.
+    """
+    requests = lane_requests({**given(settings), "prompt": prompt}, list(map(parse_lane, lane)))
+    records: list[Record] = []
+    console = Console(quiet=json)
+    streams = open_lanes(load(model, requests), requests)
+    with Live(console=console, refresh_per_second=2, transient=console.is_terminal) as live:
+        for stream in streams:
+            for record in stream:
+                if console.is_terminal:
+                    live.update(_table(lane, [*records, record]))
+            records.append(record)
+    console.print(_table(lane, records))
+    if json:
+        print_json({"format": RECORD_FORMAT, "lanes": records})
+    for number, record in enumerate(records, 1):
+        report_problems(record, f"Lane {number}: ")
+    return int(any("error" in record for record in records))

@@ -1,0 +1,42 @@
+"""Results go to stdout, and all else to stderr."""
+
+import json
+import re
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+from decoding_lab.records import Record
+
+CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def inert(text: str) -> str:
+    """Text that cannot steer a terminal: control characters show as escapes."""
+    return CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", text.replace("\r\n", "\n"))
+
+
+def say(message: str) -> None:
+    print(inert(message), file=sys.stderr, flush=True)
+
+
+def print_json(value: Any) -> None:
+    print(json.dumps(value, ensure_ascii=sys.stdout.encoding.lower() != "utf-8"), flush=True)
+
+
+def report_problems(record: Record, label: str = "") -> None:
+    for warning in record["warnings"]:
+        say(f"Warning: {label}{warning}")
+    if "error" in record:
+        say(f"Error: {label}{record['error']}")
+
+
+def print_stream(stream: Iterable[Record]) -> Record:
+    """Print an answer as it grows. Into a pipe or file, its text goes unchanged."""
+    shown = 0
+    for record in stream:
+        piece = record["text"][shown:]
+        shown += len(piece)
+        print(inert(piece) if sys.stdout.isatty() else piece, end="", flush=True)
+    print(flush=True)
+    return record

@@ -1,0 +1,101 @@
+"""The model flags, which are fixed while a model is loaded."""
+
+import os
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from decoding_lab.validation import Definitions
+
+DEFAULT_BASE = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+DEFAULT_DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def _location(value: Any) -> Any:
+    if isinstance(value, str | os.PathLike):
+        text = os.path.expanduser(value).strip()
+        return None if text.lower() in ("", "none") else text
+    return value
+
+
+def _gpu_list(value: Any) -> Any:
+    if isinstance(value, list | tuple | int):
+        return ",".join(map(str, [value] if isinstance(value, int) else value))
+    return value.replace(" ", "") if isinstance(value, str) else value
+
+
+Location = Annotated[str | None, BeforeValidator(_location)]
+Dtype = Literal["auto", "float32", "bfloat16", "float16", "int8"]
+
+
+class ModelSettings(Definitions):
+    base_model: Annotated[str, BeforeValidator(_location)] = Field(
+        DEFAULT_BASE, description="A Hugging Face id, or a folder."
+    )
+    lora_model: Location = Field(None, description="A PEFT adapter: an id, or a folder.")
+    tokenizer_path: Location = Field(
+        None, description="The tokenizer. By default the adapter's if it has one, else the base's."
+    )
+    load_in_8bit: bool = Field(False, description="Quantize to 8 bits with bitsandbytes.")
+    load_in_4bit: bool = Field(False, description="Quantize to 4 bits (NF4) with bitsandbytes.")
+    dtype: Dtype = Field(
+        "auto",
+        description="How weights are stored. auto is this hardware's fastest float type; "
+        "int8 is faster still on a CPU.",
+    )
+    draft_base_model: Location = Field(
+        "auto",
+        description="A small model with the same tokenizer, for speculation, or none. "
+        "auto is SmolLM2-135M-Instruct with the default base, and none with any other.",
+    )
+    draft_lora_model: Location = Field(None, description="An adapter for the draft.")
+    draft_tokenizer_path: Location = Field(None, description="The draft's tokenizer.")
+    draft_model_load_in_8bit: bool = Field(False, description="Quantize the draft to 8 bits.")
+    draft_model_load_in_4bit: bool = Field(False, description="Quantize the draft to 4 bits.")
+    draft_dtype: Dtype | None = Field(
+        None, description="How the draft is stored; by default as dtype. On a CPU, auto is int8."
+    )
+    gpus: Annotated[str | None, BeforeValidator(_gpu_list)] = Field(
+        None,
+        pattern=r"^\d{1,3}(,\d{1,3})*$",
+        description="The GPUs to spread the model over, such as 0,1. By default all.",
+    )
+    only_cpu: bool = Field(False, description="Use the CPU even if there is a GPU.")
+    use_flash_attention_2: bool = Field(
+        False, description="Insist on torch's flash attention kernel. Needs CUDA."
+    )
+    cache_size: int | None = Field(
+        None, ge=2, description="The KV budget in tokens. By default, from free memory."
+    )
+    max_batch_size: int = Field(32, ge=1, le=4096, description="The most requests in flight.")
+    trust_remote_code: bool = Field(
+        False, description="Run code that comes with the model. Never offered on the page."
+    )
+
+    @property
+    def draft(self) -> str | None:
+        if self.draft_base_model == "auto":
+            return DEFAULT_DRAFT if self.base_model == DEFAULT_BASE else None
+        return self.draft_base_model
+
+    @model_validator(mode="after")
+    def _agree(self) -> Self:
+        for prefix, dtype in (("", "dtype"), ("draft_model_", "draft_dtype")):
+            chosen = [
+                n for n in (f"{prefix}load_in_8bit", f"{prefix}load_in_4bit") if getattr(self, n)
+            ]
+            if len(chosen) == 2:
+                raise ValueError(f"{chosen[0]} and {chosen[1]} cannot both be on. Choose one.")
+            if chosen and getattr(self, dtype) == "int8":
+                raise ValueError(f"{dtype} int8 and {chosen[0]} both quantize. Choose one.")
+        if self.only_cpu and self.gpus:
+            raise ValueError("only_cpu and gpus contradict each other. Choose one.")
+        for name, value in self:
+            if (
+                name.startswith("draft_")
+                and name != "draft_base_model"
+                and value
+                and not self.draft
+            ):
+                raise ValueError(f"{name} needs a draft. Name one with draft_base_model.")
+        return self

@@ -1,0 +1,195 @@
+"""From a request to a task in tokens. Whatever cannot be honoured is refused or warned about."""
+
+from __future__ import annotations
+
+import secrets
+from dataclasses import dataclass, fields
+from typing import TYPE_CHECKING, Any
+
+from decoding.decoder import Guidance, Speculation, Task
+from decoding.protocol import LabError
+from decoding.sampling import Sampling
+from decoding_lab.settings import Request, Settings
+from models.prompts import encode_chat, encode_text
+
+if TYPE_CHECKING:
+    from decoding_lab.model_setup import Loaded, Setup
+
+
+@dataclass(frozen=True)
+class Plan:
+    request: Request  # with every default resolved
+    task: Task
+    warnings: list[str]
+
+
+def draw_seed() -> int:
+    return secrets.randbelow(2**31)
+
+
+def make_plan(request: Request, setup: Setup, loaded: Loaded | None = None) -> Plan:
+    """Without `loaded`, checks all that can be known before the weights load."""
+    defaults = _defaults(request, setup)
+    warnings = _idle_settings(request, defaults)
+    unset = {name: value for name, value in defaults.items() if getattr(request, name) is None}
+    request = request.model_copy(update=unset)
+    _check_models(request, setup, loaded)
+
+    prompt, guidance = _encode(request, setup.target.tokenizer)
+    longest = _check_length("prompt", len(prompt), setup)
+    if guidance:
+        longest = max(
+            longest, _check_length("negative prompt", len(guidance.negative_prompt), setup)
+        )
+    limit = setup.target.context_limit
+    max_tokens = min(request.max_new_tokens, limit - longest)
+    if max_tokens < request.max_new_tokens:
+        warnings.append(f"The context of {limit:,} leaves room for only {max_tokens:,} new tokens.")
+    prefix = request.prefix_token_ids or []
+    if len(prefix) > max_tokens:
+        raise LabError(
+            f"prefix_token_ids has {len(prefix)} tokens, but the answer may have only {max_tokens}. "
+            "Shorten it, or raise max_new_tokens."
+        )
+    sampling = {field.name: getattr(request, field.name) for field in fields(Sampling)}
+    task = Task(
+        prompt,
+        max_tokens,
+        Sampling(**{**sampling, "logit_bias": request.logit_bias or {}}),
+        guidance,
+        _speculation(request, setup, longest, max_tokens, warnings),
+        prefix,
+        request.lora_scale,
+        request.top_logprobs,
+    )
+    cache_size = loaded.decoder.engine.cache_size if loaded else setup.flags.cache_size
+    if cache_size and task.cache_tokens > cache_size:
+        raise LabError(
+            f"This request may need {task.cache_tokens:,} tokens of cache"
+            f"{', in its two contexts' if guidance else ''}, and cache_size is {cache_size:,}. "
+            "Shorten the prompt, lower max_new_tokens, or raise cache_size."
+        )
+    return Plan(request, task, warnings)
+
+
+def _defaults(request: Request, setup: Setup) -> dict[str, Any]:
+    """The defaults that depend on the model or on other settings."""
+    return {
+        "with_prompt": bool(setup.target.tokenizer.chat_template or request.messages),
+        "seed": draw_seed(),
+        "drafter": "model" if setup.draft else "lookup",
+        "draft_schedule": "cost" if request.verification == "coupled" else "heuristic",
+    }
+
+
+def _idle_settings(request: Request, defaults: dict[str, Any]) -> list[str]:
+    """A warning for each setting that was changed but can have no effect."""
+    speculation = ["drafter", "draft_k", "draft_schedule", "verification", "draft_lora_scale"]
+    idle = []
+    if request.guidance_scale == 1 and request.negative_prompt:
+        idle.append((["negative_prompt"], "at guidance_scale 1. Try a scale of 1.5"))
+    if request.temperature == 0:
+        idle.append((["typical_p"], "at temperature 0"))
+    if not request.speculative_sampling:
+        idle.append((speculation, "without speculative_sampling"))
+    elif request.draft_k > 0:
+        idle.append((["draft_schedule"], "with a fixed draft_k"))
+    if request.speculative_sampling and request.drafter == "lookup":
+        idle.append((["draft_lora_scale"], "with the lookup drafter"))
+    warnings = [
+        f"{name} has no effect {reason}."
+        for names, reason in idle
+        for name in names
+        if getattr(request, name) not in (Settings.model_fields[name].default, defaults.get(name))
+    ]
+    follows_clock = request.draft_schedule == "cost" and request.draft_k <= 0
+    if request.speculative_sampling and request.verification == "rejection" and follows_clock:
+        warnings.append("Under rejection, the cost schedule makes the text depend on the clock.")
+    return warnings
+
+
+def _check_models(request: Request, setup: Setup, loaded: Loaded | None) -> None:
+    flags = setup.flags
+    vocab_size = setup.target.vocab_size
+    for name in ("logit_bias", "prefix_token_ids"):
+        if (largest := max(getattr(request, name) or [0])) >= vocab_size:
+            raise LabError(f"{name} has token {largest}, but the ids end at {vocab_size - 1}.")
+    if request.speculative_sampling and request.drafter == "model" and not setup.draft:
+        raise LabError(
+            "drafter model needs a draft. Load one with draft_base_model, or use lookup."
+        )
+    for name, flag, model in (
+        ("lora_scale", "lora_model", loaded and loaded.target),
+        ("draft_lora_scale", "draft_lora_model", loaded and loaded.draft),
+    ):
+        if getattr(request, name) != 1 and not getattr(flags, flag):
+            raise LabError(f"{name} needs an adapter. Load one with {flag}.")
+        if getattr(request, name) != 1 and model and not model.lora_is_scalable:
+            raise LabError(
+                f"{name} must be 1: the adapter {getattr(flags, flag)} replaces whole modules, "
+                "or is not a plain LoRA, so it cannot be scaled."
+            )
+    if request.speculative_sampling and loaded and not loaded.target.runner.can_rewind:
+        raise LabError(
+            f"speculative_sampling cannot be exact on {flags.base_model}: a "
+            f"{setup.target.config.model_type} model's state cannot roll back. Turn it off."
+        )
+
+
+def _encode(request: Request, tokenizer: Any) -> tuple[list[int], Guidance | None]:
+    system, turns = request.system_prompt, list(request.messages or [])
+    if not request.with_prompt and (system or turns):
+        name = "system_prompt" if system else "messages"
+        raise LabError(f"{name} needs a chat, and this is a raw completion. Turn with_prompt on.")
+    if turns and turns[0]["role"] == "system":
+        system = turns.pop(0)["content"]
+
+    def encode(system: str | None, text: str) -> list[int]:
+        if request.with_prompt:
+            return encode_chat(tokenizer, system, turns or [{"role": "user", "content": text}])
+        return encode_text(tokenizer, text)
+
+    prompt = encode(system, request.prompt or "")
+    if request.guidance_scale == 1:
+        return prompt, None
+    if not request.negative_prompt:
+        negative = prompt[-1:]
+    elif request.with_prompt:
+        negative = encode(request.negative_prompt, request.prompt or "")
+    else:
+        negative = encode(None, request.negative_prompt)
+    return prompt, Guidance(negative, request.guidance_scale)
+
+
+def _check_length(what: str, length: int, setup: Setup) -> int:
+    if length == 0:
+        raise LabError(f"The {what} has no tokens in this model's tokenizer. Write more.")
+    if length >= setup.target.context_limit:
+        raise LabError(
+            f"The {what} takes {length:,} tokens, and the context of {setup.flags.base_model} holds "
+            f"{setup.target.context_limit:,}, answer included. Shorten it."
+        )
+    return length
+
+
+def _speculation(
+    request: Request, setup: Setup, longest: int, max_tokens: int, warnings: list[str]
+) -> Speculation | None:
+    if not request.speculative_sampling:
+        return None
+    assert request.drafter and request.draft_schedule
+    reach = max_tokens
+    if setup.draft and request.drafter == "model":
+        reach = setup.draft.context_limit - longest
+        if reach < max_tokens - 1:
+            warnings.append(
+                f"Drafting ends at the draft's context of {setup.draft.context_limit:,}."
+            )
+    return Speculation(
+        request.drafter,
+        request.draft_k,
+        request.draft_schedule,
+        request.verification,
+        reach,
+        request.draft_lora_scale,
+    )

@@ -1,0 +1,105 @@
+"""The result record: plain dictionaries, the same in Python and in JSON."""
+
+from typing import Any, Literal, NotRequired
+
+from typing_extensions import TypedDict  # pydantic needs this one before Python 3.12
+
+RECORD_FORMAT = 1
+
+
+class Message(TypedDict):
+    role: Literal["system", "user", "assistant"]
+    content: str
+
+
+class Candidate(TypedDict):
+    """A token at one position. Log-probabilities are before penalties and temperature."""
+
+    id: int
+    text: str
+    logprob: float
+    negative_logprob: float | None
+    guided_logprob: float | None
+    draft_logprob: float | None
+    final_probability: float
+    removed_by: str | None
+
+
+class Token(Candidate):
+    """A token of the answer, with its trace."""
+
+    top: list[Candidate]
+    promoted: list[Candidate]
+    entropy: float
+    runner_up: int | None
+    margin: float | None
+    origin: Literal["target", "draft", "correction", "bonus", "prefix"]
+    seconds: float
+    round: int
+    draft_length: int
+    rejected: list["DraftedToken"]
+
+
+class DraftedToken(TypedDict):
+    id: int
+    text: str
+
+
+class Stats(TypedDict):
+    prompt_tokens: int
+    cached_prompt_tokens: int
+    new_tokens: int
+    seconds: float
+    first_token_seconds: float | None
+    tokens_per_second: float | None
+    target_passes: int
+    drafted: int
+    accepted: int
+    shared_engine: bool
+
+
+class Record(TypedDict):
+    """An answer. `finish_reason` is None while it grows."""
+
+    format: int
+    id: Any
+    prompt: NotRequired[str]
+    messages: NotRequired[list[Message]]
+    text: str
+    token_ids: list[int]
+    finish_reason: Literal["stop", "length", "cancelled", "error"] | None
+    error: NotRequired[str]
+    model: dict[str, Any]
+    settings: dict[str, Any]
+    input: dict[str, Any]
+    warnings: list[str]
+    stats: Stats
+    tokens: NotRequired[list[Token]]
+
+
+def blank_record(model: dict[str, Any], settings: dict[str, Any], prompt_tokens: int = 0) -> Record:
+    """An answer that has not begun."""
+    stats = Stats(
+        prompt_tokens=prompt_tokens,
+        cached_prompt_tokens=0,
+        new_tokens=0,
+        seconds=0.0,
+        first_token_seconds=None,
+        tokens_per_second=None,
+        target_passes=0,
+        drafted=0,
+        accepted=0,
+        shared_engine=False,
+    )
+    return Record(
+        format=RECORD_FORMAT,
+        id=0,
+        text="",
+        token_ids=[],
+        finish_reason=None,
+        model=model,
+        settings=settings,
+        input={},
+        warnings=[],
+        stats=stats,
+    )

@@ -1,0 +1,165 @@
+"""The request settings. Flags, file columns and the page's controls all derive from these."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, StringConstraints, model_validator
+
+from decoding.draft_length import LONGEST_DRAFT
+from decoding_lab.records import Message
+from decoding_lab.validation import Definitions, from_json_text
+
+LONGEST_TEXT = 2_000_000
+Text = Annotated[str, StringConstraints(max_length=LONGEST_TEXT)]
+TokenId = Annotated[int, Field(ge=0)]
+StopString = Annotated[str, StringConstraints(min_length=1, max_length=1000)]
+
+
+def _setting(default: Any, group: str, description: str, **limits: Any) -> Any:
+    return Field(default, description=description, json_schema_extra={"group": group}, **limits)
+
+
+def _one_or_many(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+class Settings(Definitions):
+    with_prompt: bool | None = _setting(
+        None,
+        "Prompt",
+        "Wrap the prompt as a chat turn. By default, on if the model has a template.",
+    )
+    system_prompt: Text | None = _setting(
+        None, "Prompt", "The system prompt. By default, the template's own."
+    )
+    prefix_token_ids: Annotated[list[TokenId] | None, BeforeValidator(from_json_text)] = _setting(
+        None, "Prompt", "The answer starts with these tokens, as if it had sampled them."
+    )
+
+    temperature: float = _setting(
+        0.2, "Sampling", "Higher is more varied; 0 always takes the likeliest token.", ge=0, le=100
+    )
+    top_k: int = _setting(
+        40, "Sampling", "Keep this many of the likeliest tokens; 0 keeps all.", ge=0, le=10_000_000
+    )
+    top_p: float = _setting(
+        0.9, "Sampling", "Keep the likeliest tokens that hold this much; 1 keeps all.", gt=0, le=1
+    )
+    min_p: float = _setting(
+        0.0, "Sampling", "Drop tokens under this share of the likeliest; 0 is off.", ge=0, le=1
+    )
+    typical_p: float = _setting(
+        1.0, "Sampling", "Keep the most typical tokens that hold this much; 1 is off.", gt=0, le=1
+    )
+    seed: int | None = _setting(
+        None, "Sampling", "The same seed gives the same text. By default, drawn.", ge=0, lt=2**63
+    )
+
+    repetition_penalty: float = _setting(
+        1.1, "Penalties", "Discourage tokens of the prompt and answer; 1 is off.", ge=0.01, le=100
+    )
+    presence_penalty: float = _setting(
+        0.0, "Penalties", "Taken off each token that the answer already has.", ge=-100, le=100
+    )
+    frequency_penalty: float = _setting(
+        0.0, "Penalties", "Taken off a token for each time the answer has it.", ge=-100, le=100
+    )
+    logit_bias: Annotated[
+        dict[TokenId, Annotated[float, Field(ge=-1e9, le=1e9)]] | None,
+        BeforeValidator(from_json_text),
+    ] = _setting(None, "Penalties", 'Added to the scores of token ids, as in {"504": -100}.')
+
+    max_new_tokens: int = _setting(
+        400, "Length", "The longest answer, in tokens.", ge=1, le=1_000_000
+    )
+    stop: Annotated[list[StopString] | None, BeforeValidator(_one_or_many)] = _setting(
+        None, "Length", "Strings that end the answer, and are left out of it.", max_length=64
+    )
+    ignore_eos: bool = _setting(False, "Length", "Go on past the model's end tokens.")
+
+    guidance_scale: float = _setting(
+        1.0, "Guidance", "Above 1 moves away from the negative prompt; 1 is off.", ge=-100, le=100
+    )
+    negative_prompt: Text | None = _setting(
+        None,
+        "Guidance",
+        "What to move away from. In a chat it takes the system prompt's place. "
+        "With none, guidance strengthens the prompt itself.",
+    )
+
+    speculative_sampling: bool = _setting(
+        False, "Speculation", "Draft tokens cheaply, and check several in one pass."
+    )
+    drafter: Literal["model", "lookup"] | None = _setting(
+        None, "Speculation", "The draft model, if one is loaded, or copying from the context."
+    )
+    draft_k: int = _setting(
+        -1, "Speculation", "A fixed draft length; 0 or less adapts.", le=LONGEST_DRAFT
+    )
+    draft_schedule: Literal["cost", "heuristic"] | None = _setting(
+        None,
+        "Speculation",
+        "How the length adapts: by measured cost, or by the last round (the default for rejection).",
+    )
+    verification: Literal["coupled", "rejection"] = _setting(
+        "coupled", "Speculation", "coupled keeps the very same text; rejection, the distribution."
+    )
+
+    lora_scale: float = _setting(
+        1.0, "Adapter", "The adapter's strength; 0 is the base model.", ge=-100, le=100
+    )
+    draft_lora_scale: float = _setting(
+        1.0, "Adapter", "The strength of the draft's adapter.", ge=-100, le=100
+    )
+
+    top_logprobs: int = _setting(
+        0, "Trace", "Above 0, record each token's trace with this many alternatives.", ge=0, le=100
+    )
+
+
+def group_of(name: str) -> str:
+    extra = Settings.model_fields[name].json_schema_extra
+    assert isinstance(extra, dict)
+    return str(extra["group"])
+
+
+def _plain_messages(value: Any) -> Any:
+    """OpenAI's shape also allows a `developer` role, and content as a list of text parts."""
+
+    def plain(message: Any) -> Any:
+        if not isinstance(message, dict):
+            return message
+        content = message.get("content")
+        if isinstance(content, list):
+            if not all(
+                isinstance(part, dict) and isinstance(part.get("text"), str) for part in content
+            ):
+                raise ValueError("Content may hold only text parts")
+            message = {**message, "content": "".join(part["text"] for part in content)}
+        return {**message, "role": "system"} if message.get("role") == "developer" else message
+
+    value = from_json_text(value)
+    return list(map(plain, value)) if isinstance(value, list) else value
+
+
+class Request(Settings):
+    prompt: Text | None = None
+    messages: Annotated[list[Message] | None, BeforeValidator(_plain_messages)] = None
+
+    @model_validator(mode="after")
+    def _asks_one_thing(self) -> Self:
+        if self.messages is None:
+            if not (self.prompt or "").strip():
+                raise ValueError("The prompt is empty. Give the model something to answer.")
+            return self
+        if self.prompt is not None:
+            raise ValueError("Give a prompt or messages, not both.")
+        roles = [message["role"] for message in self.messages]
+        if not any(m["content"].strip() for m in self.messages if m["role"] == "user"):
+            raise ValueError("messages has no user message with text. Add one.")
+        if "system" in roles[1:]:
+            raise ValueError("A system message may only come first in messages.")
+        if roles[0] == "system" and self.system_prompt is not None:
+            raise ValueError("Give a system message or system_prompt, not both.")
+        if sum(len(message["content"]) for message in self.messages) > LONGEST_TEXT:
+            raise ValueError(f"messages has more than {LONGEST_TEXT:,} characters. Shorten it.")
+        return self

@@ -1,0 +1,94 @@
+"""An answer's text, as its tokens arrive."""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+INCOMPLETE = "\ufffd"
+LONGEST_CHARACTER = 4  # bytes, and so tokens
+
+
+def decode(tokenizer: Any, tokens: Sequence[int]) -> str:
+    text: str = tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
+    return text
+
+
+def _last_characters(tokenizer: Any, tokens: Sequence[int]) -> list[int]:
+    """The shortest tail of `tokens` that is whole characters.
+
+    Tokens are decoded after such an anchor, as some decoders drop the first token's leading space.
+    """
+    tails = (list(tokens[-count:]) for count in range(1, LONGEST_CHARACTER + 1))
+    return next((tail for tail in tails if INCOMPLETE not in decode(tokenizer, tail)), [])
+
+
+class TokenNames(dict[int, str]):
+    """Each token's text by itself. One that is part of a character shows as in the vocabulary."""
+
+    def __init__(self, tokenizer: Any, sample: Sequence[int]) -> None:
+        self._tokenizer = tokenizer
+        self._anchor = _last_characters(tokenizer, sample)
+        self._anchor_length = len(decode(tokenizer, self._anchor))
+
+    def __missing__(self, token: int) -> str:
+        text = decode(self._tokenizer, [*self._anchor, token])[self._anchor_length :]
+        if INCOMPLETE in text:
+            text = self._tokenizer.convert_ids_to_tokens(token)
+        self[token] = text
+        return text
+
+
+class TextStream:
+    def __init__(
+        self,
+        tokenizer: Any,
+        follows: Sequence[int],
+        stops: Sequence[str],
+        end_tokens: Collection[int],
+        ignore_end: bool,
+    ) -> None:
+        """`follows` is the text that the answer continues, which decides its leading space."""
+        self.pieces: list[str] = []  # one for each token
+        self._tokenizer = tokenizer
+        self._stops = stops
+        self._end_tokens = end_tokens
+        self._ignore_end = ignore_end
+        self._text = ""
+        self._restart(_last_characters(tokenizer, follows))
+
+    def _restart(self, anchor: list[int]) -> None:
+        self._anchor = anchor
+        self._pending: list[int] = []
+        self._taken = len(decode(self._tokenizer, anchor))
+
+    def add(self, token: int) -> bool:
+        """Returns whether the answer ends here."""
+        if token in self._end_tokens:
+            self.pieces.append(decode(self._tokenizer, [token]))
+            return not self._ignore_end
+        self._pending.append(token)
+        decoded = decode(self._tokenizer, self._anchor + self._pending)
+        piece = decoded.rstrip(INCOMPLETE)[self._taken :]
+        self._taken += len(piece)
+        if not decoded.endswith(INCOMPLETE):
+            self._restart(self._pending)
+        self.pieces.append(piece)
+        text = self._text + piece
+        starts = [text.find(stop, max(len(self._text) - len(stop), 0)) for stop in self._stops]
+        found = [start for start in starts if start >= 0]
+        self._text = text[: min(found)] if found else text
+        return bool(found)
+
+    def settled_text(self) -> str:
+        """The text so far, short of whatever may turn out to begin a stop string."""
+        text = self._text
+        held = (
+            length
+            for stop in self._stops
+            for length in range(1, min(len(stop), len(text) + 1))
+            if text.endswith(stop[:length])
+        )
+        return text[: len(text) - max(held, default=0)]
+
+    def final_text(self) -> str:
+        """Without the bytes of a character that the answer's end cut short."""
+        return self._text

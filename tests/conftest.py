@@ -1,0 +1,47 @@
+import pytest
+from hypothesis import settings
+
+from decoding_lab import Lab
+from tests.tiny import save_model
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def base(tmp_path_factory):
+    return save_model(tmp_path_factory.mktemp("base"))
+
+
+@pytest.fixture(scope="session")
+def draft(tmp_path_factory):
+    return save_model(tmp_path_factory.mktemp("draft"), noise=0.012)
+
+
+@pytest.fixture(scope="session")
+def lab(base, draft):
+    return Lab(base_model=base, draft_base_model=draft, dtype="float32", only_cpu=True)
+
+
+@pytest.fixture(params=["kernels", "torch"])
+def either_backend(request, monkeypatch):
+    """Plain torch is the path of GPUs, and of CPUs that the kernels do not know."""
+    if request.param == "torch":
+        monkeypatch.setenv("DECODING_LAB_KERNELS", "off")
+    return request.param
+
+
+GUIDED = {"guidance_scale": 1.7, "negative_prompt": "Be dull."}
+SPECULATIVE = {"speculative_sampling": True, "draft_k": 4}
+MODES = {
+    "plain": {},
+    "guided": GUIDED,
+    "speculative": SPECULATIVE,
+    "both": GUIDED | SPECULATIVE,
+    "lookup": SPECULATIVE | {"drafter": "lookup"},
+}
+
+
+@pytest.fixture(params=MODES)
+def mode(request):
+    return MODES[request.param]

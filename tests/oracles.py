@@ -1,0 +1,55 @@
+"""Independent answers, from transformers, and ours in the same form."""
+
+import numpy as np
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from decoding.protocol import Extension
+from decoding_lab.lab import lab_parts
+
+
+def load_reference(folder, **options):
+    options = {"dtype": torch.float32, "attn_implementation": "eager", **options}
+    return AutoModelForCausalLM.from_pretrained(folder, **options).eval()
+
+
+def chat_tokens(folder, prompt, system=None):
+    messages = [{"role": "system", "content": system}] * bool(system)
+    messages.append({"role": "user", "content": prompt})
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    return tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+
+
+@torch.no_grad()
+def reference_logits(model, tokens):
+    return model(input_ids=torch.tensor([tokens])).logits[0].float().numpy()
+
+
+def reference_greedy(model, tokens, count, **options):
+    prompt = torch.tensor([tokens])
+    output = model.generate(
+        input_ids=prompt,
+        attention_mask=torch.ones_like(prompt),
+        max_new_tokens=count,
+        do_sample=False,
+        **options,
+    )
+    return output[0, len(tokens) :].tolist()
+
+
+def runner_of(lab):
+    return lab_parts(lab)[1].target.runner
+
+
+def engine_of(lab):
+    return lab_parts(lab)[1].decoder.engine
+
+
+def our_logits(lab, tokens, widths=None, lora_scale=1.0):
+    """Logits for every position, from passes of the given widths."""
+    runner = runner_of(lab)
+    context, parts = runner.open(len(tokens), lora_scale), []
+    for width in widths or [len(tokens)]:
+        piece = tokens[len(context.tokens) :][:width]
+        parts += runner.run([Extension(context, piece, len(piece))])
+    return np.concatenate(parts)

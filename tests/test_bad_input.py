@@ -1,0 +1,149 @@
+import json
+import shutil
+from pathlib import Path
+
+import httpx2
+import pytest
+import torch
+from huggingface_hub import errors
+
+from decoding_lab import Lab, LabError
+from models import hardware, hub, loading
+from tests.tiny import make_model, make_tokenizer
+
+USER = {"role": "user", "content": "Hi"}
+SYSTEM = {"role": "system", "content": "Be kind."}
+
+
+@pytest.mark.parametrize(
+    ("request_", "message"),
+    [
+        ({"prompt": " \n"}, "prompt is empty"),
+        ({"prompt": "x" * 600}, "prompt takes 606 tokens.* holds 512"),
+        ({"prompt": "x" * 2_000_001}, "at most 2000000 characters"),
+        ({"prompt": "\ud800"}, "prompt cannot be"),
+        ({"temperature": float("nan")}, "temperature cannot be nan"),
+        ({"top_p": 1.5}, "top_p cannot be 1.5"),
+        ({"top_k": True}, "top_k cannot be True"),
+        ({"max_new_tokens": 0}, "max_new_tokens cannot be 0"),
+        ({"temprature": 1}, "Did you mean temperature"),
+        ({"stop": [""]}, "stop.0 cannot be"),
+        ({"logit_bias": {"999": 1}}, "logit_bias has token 999"),
+        ({"logit_bias": "{"}, "should be JSON"),
+        ({"prefix_token_ids": [5, 6], "max_new_tokens": 1}, "prefix_token_ids has 2"),
+        ({"lora_scale": 0.5}, "needs an adapter"),
+        ({"system_prompt": "Be kind.", "with_prompt": False}, "system_prompt needs a chat"),
+        ({"messages": [USER]}, "not both"),
+        ({"prompt": None, "messages": [SYSTEM, USER], "system_prompt": "x"}, "not both"),
+        ({"prompt": None, "messages": [{"role": "tool", "content": "x"}]}, "messages.0.role"),
+    ],
+)
+def test_a_bad_request_names_its_cause(lab, request_, message):
+    with pytest.raises(LabError, match=message):
+        lab.stream(**{"prompt": "Hi", **request_})
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"draft_k": 3},
+        {"verification": "rejection"},
+        {"typical_p": 0.5, "temperature": 0},
+        {"draft_schedule": "heuristic", "draft_k": 3, "speculative_sampling": True},
+    ],
+    ids=str,
+)
+def test_a_setting_without_effect_draws_a_warning(lab, settings):
+    (warning,) = lab.generate("Hi", max_new_tokens=1, **settings)["warnings"]
+    assert warning.startswith(f"{next(iter(settings))} has no effect")
+
+
+def test_a_bad_lane_is_named_before_any_runs(lab):
+    with pytest.raises(LabError, match="Lane 2: top_k"):
+        lab.compare("Hi", [{}, {"top_k": -1}])
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ({"load_in_4bit": True, "load_in_8bit": True}, "cannot both be on"),
+        ({"load_in_4bit": True, "dtype": "int8"}, "both quantize"),
+        ({"draft_model_load_in_4bit": True}, "needs a draft"),
+        ({"use_flash_attention_2": True, "only_cpu": True}, "needs a CUDA GPU"),
+        ({"gpus": "0,77"}, "gpus names GPU"),
+        ({"gpus": 0, "only_cpu": True}, "contradict"),
+        ({"base_modle": "x"}, "Did you mean base_model"),
+        ({"base_model": "/no/such/folder"}, "neither a folder nor a Hub id"),
+        ({"lora_model": "."}, "has no adapter_config.json"),
+    ],
+)
+def test_bad_flags_are_refused_before_any_weights_load(base, flags, message, monkeypatch):
+    monkeypatch.delattr(loading.Loader, "load")
+    with pytest.raises(LabError, match=message):
+        Lab(**{"base_model": base, **flags})
+
+
+def refusal(kind, status):
+    request = httpx2.Request("GET", "http://127.0.0.1/")
+    return kind("refused", response=httpx2.Response(status, request=request))
+
+
+@pytest.mark.parametrize(
+    ("error", "message"),
+    [
+        (refusal(errors.GatedRepoError, 403), "is gated. Accept its terms"),
+        (refusal(errors.RepositoryNotFoundError, 401), "was not found"),
+        (errors.LocalEntryNotFoundError("offline"), "cannot be reached"),
+    ],
+)
+def test_a_hub_refusal_names_the_remedy(error, message, monkeypatch):
+    def download(*arguments):
+        raise error
+
+    monkeypatch.setattr(hub, "hf_hub_download", download)
+    with pytest.raises(LabError, match=message):
+        Lab(base_model="owner/model")
+
+
+def test_a_model_too_large_for_memory_is_refused(tmp_path, base):
+    config = json.loads(Path(base, "config.json").read_text())
+    shutil.copytree(base, tmp_path, dirs_exist_ok=True)
+    (tmp_path / "config.json").write_text(json.dumps(config | {"intermediate_size": 10**11}))
+    with pytest.raises(LabError, match=r"need about \d+\.\d GB of memory"):
+        Lab(base_model=tmp_path)
+
+
+def test_free_memory_respects_a_container(tmp_path, monkeypatch):
+    for name, text in {"max": "1000", "current": "700", "stat": "inactive_file 200"}.items():
+        (tmp_path / f"memory.{name}").write_text(text)
+    monkeypatch.setattr(hardware, "CGROUP_FILES", [(tmp_path, "memory.max", "memory.current")])
+    assert hardware.free_host_bytes() == 500
+
+
+def test_a_gpu_is_picked_unless_only_cpu(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 3)
+    assert hardware.Hardware.choose(None, only_cpu=False).gpus == (0, 1, 2)
+    assert hardware.Hardware.choose((2,), only_cpu=False).device == "cuda:2"
+    assert hardware.Hardware.choose(None, only_cpu=True).device == "cpu"
+
+
+def test_incomplete_folders_are_refused(tmp_path):
+    model = make_model()
+    model.model.save_pretrained(tmp_path)
+    with pytest.raises(LabError, match="tokenizer"):
+        Lab(base_model=tmp_path)
+    make_tokenizer().save_pretrained(tmp_path)
+    with pytest.raises(LabError, match=r"lacks 1 weights .* lm_head"):
+        Lab(base_model=tmp_path)
+    (tmp_path / "model.safetensors").write_bytes(b"cut short")
+    with pytest.raises(LabError, match="Could not load"):
+        Lab(base_model=tmp_path)
+
+
+def test_remote_code_does_not_run_unasked(tmp_path):
+    config = {"model_type": "unheard_of", "auto_map": {"AutoConfig": "custom.Config"}}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    (tmp_path / "custom.py").write_text("raise SystemExit")
+    with pytest.raises(LabError, match="--trust_remote_code"):
+        Lab(base_model=tmp_path)

@@ -1,0 +1,86 @@
+"""The cost schedule, on simulated models whose passes advance an injected clock."""
+
+from dataclasses import dataclass, field
+from statistics import mean
+
+import numpy as np
+import pytest
+
+from decoding.decoder import Decoder, Speculation, Task
+from decoding.sampling import Sampling
+
+SIZE = 500
+
+
+@dataclass
+class Context:
+    runner: object
+    tokens: list = field(default_factory=list)
+
+    def rewind(self, length):
+        del self.tokens[length:]
+
+    def close(self):
+        pass
+
+
+class Simulated:
+    """Predicts its own position where `is_right` says so."""
+
+    vocab_size, can_rewind, pass_tokens = SIZE, True, 256
+
+    def __init__(self, clock, seconds, is_right):
+        self.clock, self.seconds, self.is_right = clock, seconds, is_right
+
+    def open(self, capacity, lora_scale=1.0):
+        return Context(self)
+
+    def run(self, extensions):
+        (extension,) = extensions
+        self.clock[0] += self.seconds(len(extension.tokens))
+        extension.context.tokens += extension.tokens
+        end = len(extension.context.tokens)
+        places = range(end - extension.keep, end)
+        tokens = [place + 1 + (not self.is_right(place)) for place in places]
+        return [np.eye(SIZE, dtype=np.float32)[tokens] * 7.5]
+
+
+def simulate(is_right, length=-1, draft_seconds=0.1, pass_seconds=lambda rows: 1 + 0.03 * rows):
+    clock = [0.0]
+    target = Simulated(clock, pass_seconds, lambda place: True)
+    draft = Simulated(clock, lambda rows: draft_seconds, is_right)
+    decoder = Decoder(target, draft, 1000, 1, clock=lambda: clock[0])
+    speculation = Speculation("model", length, "cost", "coupled", reach=999)
+    task = Task([0], 400, Sampling(temperature=0), speculation=speculation)
+    job, answer = decoder.start(task, lambda token: False)
+    while not job.done:
+        decoder.engine.advance()
+    assert (job.error, len(answer.tokens)) == (None, 400)
+    return [token.draft_length for token in answer.trace], clock[0]
+
+
+def test_the_length_falls_to_0_for_a_useless_draft_and_recovers_when_it_turns_good():
+    lengths, _ = simulate(lambda place: place >= 200)
+    assert 0 < mean(lengths[50:200]) < 0.1
+    assert mean(lengths[280:]) > 5
+
+
+def test_a_useless_draft_costs_little():
+    assert simulate(lambda place: False)[1] < 1.02 * 400 * 1.03
+
+
+@pytest.mark.parametrize(
+    "machine", [{"draft_seconds": 1.2}, {"pass_seconds": lambda rows: rows}], ids=["draft", "width"]
+)
+def test_nothing_is_drafted_where_it_cannot_pay(machine):
+    lengths, _ = simulate(lambda place: place % 4 > 0, **machine)
+    assert mean(lengths[50:]) < 0.7
+
+
+@pytest.mark.parametrize("accuracy", [0.5, 0.75, 0.9])
+@pytest.mark.parametrize("free_rows", [3, 8])
+def test_the_adaptive_length_is_near_the_best_fixed_one(accuracy, free_rows):
+    is_right = (np.random.default_rng(0).random(500) < accuracy).__getitem__
+    machine = {"pass_seconds": lambda rows: max(1, rows / free_rows)}
+    best = min(simulate(is_right, length, **machine)[1] for length in range(1, 10))
+    assert simulate(is_right, **machine)[1] < 1.1 * best

@@ -1,0 +1,109 @@
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from decoding_lab import Lab
+from decoding_lab.lab import last
+from tests.conftest import GUIDED, MODES
+from tests.oracles import engine_of, runner_of
+
+ENDLESS = {"ignore_eos": True, "max_new_tokens": 40, "seed": 1}
+REQUESTS = [
+    {
+        "prompt": "Why? " * (1 + 8 * n),
+        "seed": n,
+        "max_new_tokens": 5 + 3 * n,
+        "temperature": 1,
+        **mode,
+    }
+    for n, mode in enumerate([*MODES.values()] * 2)
+]
+
+
+def watch_passes(lab, monkeypatch, check=lambda extensions: None):
+    runner, passes = runner_of(lab), []
+    run = runner.run
+
+    def watched(extensions):
+        passes.append(extensions)
+        check(extensions)
+        return run(extensions)
+
+    monkeypatch.setattr(runner, "run", watched)
+    return passes
+
+
+def run_together(lab, requests):
+    streams = [lab.stream(**request) for request in requests]
+    for stream in streams:
+        next(stream)
+    return [last(stream) for stream in streams]
+
+
+def test_answers_do_not_depend_on_the_batch(base, draft, either_backend, monkeypatch):
+    lab = Lab(base_model=base, draft_base_model=draft, dtype="float32", only_cpu=True)
+    alone = [lab.generate(**request) for request in REQUESTS]
+    passes = watch_passes(lab, monkeypatch)
+    together = run_together(lab, REQUESTS)
+    assert [r["token_ids"] for r in together] == [r["token_ids"] for r in alone]
+    assert len(passes) < sum(record["stats"]["target_passes"] for record in alone) / 2
+    assert all(record["stats"]["shared_engine"] for record in together)
+    assert not any(record["stats"]["shared_engine"] for record in alone)
+
+
+def test_threads_share_a_lab(lab):
+    def tokens(request):
+        return lab.generate(**request)["token_ids"]
+
+    with ThreadPoolExecutor(6) as pool:
+        assert list(pool.map(tokens, REQUESTS * 3)) == list(map(tokens, REQUESTS)) * 3
+    assert engine_of(lab).cache_in_use == 0
+
+
+@pytest.mark.parametrize("limit", [{"cache_size": 110}, {"max_batch_size": 2}], ids=str)
+def test_jobs_wait_for_room(base, limit, monkeypatch):
+    lab = Lab(base_model=base, **limit)
+    passes = watch_passes(lab, monkeypatch)
+    records = run_together(lab, [{"prompt": "Why?", **ENDLESS}] * 5)
+    assert [record["finish_reason"] for record in records] == ["length"] * 5
+    assert max(map(len, passes)) == 2
+
+
+def test_both_contexts_of_guidance_share_each_pass(lab, monkeypatch):
+    passes = watch_passes(lab, monkeypatch)
+    lab.generate("Why?", **ENDLESS, **GUIDED)
+    assert list(map(len, passes)) == [2] * 40
+
+
+@pytest.mark.parametrize("how", ["close", "event"])
+def test_stopping_frees_the_slot(lab, mode, how, monkeypatch):
+    passes, cancel = watch_passes(lab, monkeypatch), threading.Event()
+    stream = lab.stream("Why?", cancel=cancel, **ENDLESS, **mode)
+    seen = next(record for record in stream if len(record["token_ids"]) >= 3)
+    assert engine_of(lab).cache_in_use > 0
+    count = len(passes)
+    if how == "close":
+        stream.close()
+    else:
+        cancel.set()
+        record = last(stream)
+        assert (record["finish_reason"], record["token_ids"]) == ("cancelled", seen["token_ids"])
+    assert (engine_of(lab).cache_in_use, len(passes)) == (0, count)
+    assert lab.generate("Why?", **ENDLESS)["finish_reason"] == "length"
+
+
+def test_an_error_ends_only_the_job_at_fault(lab, mode, monkeypatch):
+    healthy = {"prompt": "Why?", **ENDLESS}
+    expected = lab.generate(**healthy)["token_ids"]
+
+    def fail_in_the_long_context(extensions):
+        if any(len(extension.context.tokens) > 109 for extension in extensions):
+            raise MemoryError("no room")
+
+    watch_passes(lab, monkeypatch, fail_in_the_long_context)
+    failed, other = run_together(lab, [{**healthy, "prompt": "x" * 100, **mode}, healthy])
+    assert (failed["finish_reason"], failed["error"]) == ("error", "MemoryError: no room")
+    assert 0 < len(failed["token_ids"]) < 40
+    assert other["token_ids"] == lab.generate(**healthy)["token_ids"] == expected
+    assert engine_of(lab).cache_in_use == 0

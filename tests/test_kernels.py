@@ -1,0 +1,103 @@
+import os
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from models.attention import NO_WINDOW, add_attention
+from models.kernels import selfcheck
+from models.kernels.packed import Arena, PackedMatrix, new_rows, pad
+from models.kernels.program import Program, kernel_target
+from models.kv import KVLayout
+
+HOST = kernel_target()
+pytestmark = pytest.mark.skipif(HOST is None, reason="the kernels do not run on this machine")
+DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.int8]
+
+
+@pytest.fixture(scope="module", params=[8, 16])
+def target(request):
+    """LLVM splits vectors that are too wide, so any CPU can run the AVX-512 shapes."""
+    return replace(HOST, lanes=request.param, block_rows={8: 6, 16: 8}[request.param])
+
+
+def multiply(target, matrix, rows):
+    output, program = new_rows(len(rows), matrix.width), Program(target)
+    matrix.multiply(program, pad(rows), output)
+    program.run()
+    return output
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@given(st.integers(1, 20), st.integers(1, 150), st.integers(8, 700))
+def test_a_product_matches_torch_and_no_row_depends_on_the_others(
+    target, dtype, count, outputs, inputs
+):
+    torch.manual_seed(count)
+    weight, bias, rows = (
+        torch.randn(outputs, inputs),
+        torch.randn(outputs),
+        torch.randn(count, inputs),
+    )
+    matrix = PackedMatrix(Arena(target), dtype, [weight], [bias])
+    together = multiply(target, matrix, rows)
+    stored = weight if dtype == torch.int8 else weight.to(dtype).float()
+    tolerance = (0.05 if dtype == torch.int8 else 1e-5) * inputs**0.5
+    torch.testing.assert_close(
+        together[:, :outputs], rows @ stored.T + bias, atol=tolerance, rtol=0
+    )
+    assert torch.equal(together, torch.cat([multiply(target, matrix, row[None]) for row in rows]))
+
+
+def test_int8_sums_do_not_overflow_and_small_features_survive_an_outlier(target):
+    matrix = PackedMatrix(Arena(target), torch.int8, [torch.ones(1, 4096)])
+    assert multiply(target, matrix, torch.ones(1, 4096))[0, 0] == pytest.approx(4096)
+    weight, row = torch.ones(1, 64), torch.ones(1, 64)
+    weight[0, 0], row[0, 0] = 0, 1000
+    matrix = PackedMatrix(Arena(target), torch.int8, [weight])
+    assert multiply(target, matrix, row)[0, 0] == pytest.approx(63, rel=0.01)
+
+
+@pytest.mark.parametrize("dtype", DTYPES[:3], ids=str)
+@pytest.mark.parametrize(("head_dim", "window"), [(64, NO_WINDOW), (20, 70)])
+def test_attention_matches_torch(target, dtype, head_dim, window):
+    torch.manual_seed(0)
+    length = 150
+    query, key, value = (torch.randn(length, heads * head_dim) for heads in (4, 2, 2))
+    slot = torch.full((1, 2, 2, length, head_dim), torch.nan, dtype=dtype)
+    places = torch.tensor([[slot.data_ptr(), length, position] for position in range(length)])
+    output, program = torch.empty_like(query), Program(target)
+    layout = KVLayout(1, 2, head_dim, dtype)
+    add_attention(program, layout, places, 0, (query, key, value), output, 0.3, window)
+    program.run()
+
+    def heads(rows):
+        return rows.view(length, -1, head_dim).transpose(0, 1)
+
+    assert torch.equal(slot[0, 0], heads(key).to(dtype))
+    mask = torch.ones(length, length, dtype=torch.bool).tril().triu(1 - min(window, length))
+    expected = torch.nn.functional.scaled_dot_product_attention(
+        heads(query), slot[0, 0].float(), slot[0, 1].float(), mask, scale=0.3, enable_gqa=True
+    )
+    torch.testing.assert_close(heads(output), expected, atol=2e-5, rtol=0)
+
+
+def test_a_wrong_kernel_is_not_trusted(monkeypatch):
+    assert selfcheck.matches_torch.__wrapped__(HOST, torch.bfloat16)
+    monkeypatch.setattr(Program, "run", lambda self: None)
+    with pytest.warns(UserWarning, match="wrong on this CPU"):
+        assert not selfcheck.matches_torch.__wrapped__(HOST, torch.bfloat16)
+
+
+@pytest.mark.skipif(
+    torch.backends.cpu.get_cpu_capability() != "AVX512", reason="this CPU has no more than AVX2"
+)
+def test_these_tests_pass_with_avx2_forced():
+    environment = {**os.environ, "ATEN_CPU_CAPABILITY": "avx2", "ONEDNN_MAX_CPU_ISA": "AVX2"}
+    command = [sys.executable, "-m", "pytest", "-q", __file__]
+    result = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout

@@ -1,0 +1,91 @@
+"""Tiny random models, with weights large enough that their distributions are far from uniform."""
+
+import torch
+from peft import LoraConfig, get_peft_model
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+START, END, END_OF_TURN = 0, 1, 2
+VOCAB_SIZE = 259
+TEMPLATE = (
+    "<s>{% for m in messages %}{{ m.role[0] }}:{{ m.content }}<eot>{% endfor %}"
+    "{% if add_generation_prompt %}a:{% endif %}"
+)
+SHAPE = {
+    "vocab_size": VOCAB_SIZE,
+    "hidden_size": 64,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "max_position_embeddings": 512,
+    "bos_token_id": START,
+    "eos_token_id": END,
+    "pad_token_id": END,
+    "tie_word_embeddings": False,
+}
+GROUPED = {"num_key_value_heads": 2, "intermediate_size": 128}
+MIXED_LAYERS = {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]}
+ARCHITECTURES = {
+    "llama": GROUPED,
+    "mistral": GROUPED | {"sliding_window": 8},
+    "qwen2": GROUPED | MIXED_LAYERS | {"use_sliding_window": True},
+    "qwen3": GROUPED | {"head_dim": 32},
+    "gemma3_text": GROUPED | MIXED_LAYERS | {"head_dim": 16},
+    "phi3": GROUPED | {"sliding_window": 8},
+    "gpt2": {"scale_attn_by_inverse_layer_idx": True, "tie_word_embeddings": True},
+    "gpt_neox": {"intermediate_size": 128},
+    "opt": {"ffn_dim": 128, "word_embed_proj_dim": 64},
+    # These go through the plain runner.
+    "gemma2": GROUPED | MIXED_LAYERS | {"head_dim": 16},
+    "bloom": {},
+    "falcon": {},
+    "lfm2": GROUPED | {"layer_types": ["conv", "full_attention"]},
+    "mamba": {"state_size": 4},
+}
+
+
+def make_tokenizer(template=TEMPLATE, shuffled=False):
+    """One token for each byte, so that a character may span tokens."""
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet(), reverse=shuffled)
+    vocabulary = {token: index for index, token in enumerate(["<s>", "</s>", "<eot>", *alphabet])}
+    core = Tokenizer(models.BPE(vocabulary, []))
+    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = decoders.ByteLevel()
+    core.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", START)])
+    tokenizer = PreTrainedTokenizerFast(
+        tokenizer_object=core, bos_token="<s>", eos_token="</s>", extra_special_tokens=["<eot>"]
+    )
+    tokenizer.chat_template = template
+    return tokenizer
+
+
+def make_model(architecture="llama", seed=0, noise=0.0, **changes):
+    """`noise` moves the weights a little, which makes a draft that is often but not always right."""
+    config = AutoConfig.for_model(architecture, **SHAPE | ARCHITECTURES[architecture] | changes)
+    torch.manual_seed(seed)
+    model = AutoModelForCausalLM.from_config(config).eval()
+    with torch.no_grad():
+        for weight in model.parameters():
+            weight.add_(torch.randn_like(weight) * (0.2 if weight.ndim > 1 else 0.1))
+        for weight in model.parameters():
+            weight.add_(torch.randn_like(weight) * noise)
+    return model
+
+
+def save_model(folder, architecture="llama", tokenizer=None, **changes):
+    model = make_model(architecture, **changes)
+    model.generation_config.eos_token_id = [END, END_OF_TURN]
+    model.save_pretrained(folder)
+    (tokenizer or make_tokenizer()).save_pretrained(folder)
+    return str(folder)
+
+
+def save_adapter(folder, model, **options):
+    options.setdefault("target_modules", "all-linear")
+    adapted = get_peft_model(model, LoraConfig(r=4, lora_alpha=8, **options))
+    torch.manual_seed(1)
+    with torch.no_grad():
+        for weight in adapted.parameters():
+            if weight.requires_grad:
+                weight.add_(torch.randn_like(weight) * 0.1)
+    adapted.save_pretrained(folder, save_embedding_layers=model.config.vocab_size > VOCAB_SIZE)
+    return str(folder)
