@@ -90,6 +90,7 @@ class Engine:
         self._live: list[Job] = []
         self._turn = threading.Condition()
         self._is_advancing = False
+        self._closed_because: str | None = None
 
     @property
     def cache_in_use(self) -> int:
@@ -100,11 +101,20 @@ class Engine:
             raise LabError(f"{job.cache_tokens} tokens can never fit a cache of {self.cache_size}.")
         with self._turn:
             self._waiting.append(job)
+            if self._closed_because and not self._is_advancing:
+                self._sweep()
 
     def cancel(self, job: Job) -> None:
         """The job ends now, or with the pass that is running."""
         with self._turn:
             job.cancelled = not job.done or job.cancelled
+            if not self._is_advancing:
+                self._sweep()
+
+    def close(self, reason: str) -> None:
+        """Every job, now and later, ends with `reason` as its error."""
+        with self._turn:
+            self._closed_because = reason
             if not self._is_advancing:
                 self._sweep()
 
@@ -128,6 +138,8 @@ class Engine:
         for job in [*self._live, *self._waiting]:
             if job.cancelled and not job.done:
                 job.finish()
+            elif self._closed_because and not job.done:
+                job.finish(LabError(self._closed_because))
         self._live = [job for job in self._live if not job.done]
         self._waiting = deque(job for job in self._waiting if not job.done)
 

@@ -7,11 +7,11 @@ from collections.abc import Generator
 from typing import TYPE_CHECKING, Any, cast
 
 from decoding import trace
-from decoding.protocol import LabError
 from decoding_lab.planning import Plan
 from decoding_lab.records import Candidate, Record, Token, blank_record
 from decoding_lab.settings import Settings
 from decoding_lab.text_stream import TextStream, TokenNames
+from decoding_lab.validation import explain
 
 if TYPE_CHECKING:
     from decoding_lab.model_setup import Loaded
@@ -79,9 +79,8 @@ class _Generation:
             self._tokens += [self._token(traces[i], self._text.pieces[i]) for i in fresh]
             record["tokens"] = self._tokens[:]
         if is_final and (error := self.job.error):
-            is_ours = isinstance(error, LabError)
             record["finish_reason"] = "error"
-            record["error"] = str(error) if is_ours else f"{type(error).__name__}: {error}"
+            record["error"] = explain(error)[0]
         elif is_final:
             record["finish_reason"] = answer.finish_reason or "cancelled"
         return record

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections import deque
-from collections.abc import Generator, Iterable, Mapping, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from decoding.protocol import LabError
@@ -109,5 +109,22 @@ def open_lanes(
             parse(Request, request)
             streams.append(lab.stream(cancel=cancel, **request))
         except LabError as error:
-            raise LabError(f"Lane {number}: {error}") from None
+            raise LabError(f"Lane {number}: {error}" if len(requests) > 1 else error) from None
     return streams
+
+
+def interleave(streams: Sequence[Stream], together: bool) -> Iterator[tuple[int, Record]]:
+    """Every state of every stream, with its index: all in one batch, or one after another."""
+    waiting = deque(enumerate(streams))
+    try:
+        while waiting:
+            index, stream = waiting[0]
+            record = next(stream)
+            yield index, record
+            if record["finish_reason"]:
+                waiting.popleft()
+            elif together:
+                waiting.rotate(-1)
+    finally:
+        for stream in streams:
+            stream.close()

@@ -29,7 +29,8 @@ class Loaded:
 class Setup:
     """Configurations and tokenizers, checked against each other and the hardware."""
 
-    def __init__(self, flags: ModelSettings) -> None:
+    def __init__(self, flags: ModelSettings, reclaimable_bytes: int = 0) -> None:
+        """`reclaimable_bytes` are held by a model that this one will replace."""
         silence_libraries()
         self.flags = flags
         gpus = tuple(dict.fromkeys(map(int, flags.gpus.split(",")))) if flags.gpus else None
@@ -49,7 +50,8 @@ class Setup:
         if self.draft:
             self.draft.check_drafts_for(self.target)
         self._loaders = [Loader(c, self.hardware) for c in (self.target, self.draft) if c]
-        check_memory(self._loaders, self.hardware)
+        self.weight_bytes = sum(loader.expected_bytes for loader in self._loaders)
+        check_memory(self.weight_bytes, reclaimable_bytes, self.hardware)
 
     def _draft_spec(self, base: str) -> ModelSpec:
         flags = self.flags

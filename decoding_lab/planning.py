@@ -29,13 +29,13 @@ def draw_seed() -> int:
 
 def make_plan(request: Request, setup: Setup, loaded: Loaded | None = None) -> Plan:
     """Without `loaded`, checks all that can be known before the weights load."""
-    defaults = _defaults(request, setup)
+    defaults = model_defaults(request, setup)
     warnings = _idle_settings(request, defaults)
     unset = {name: value for name, value in defaults.items() if getattr(request, name) is None}
     request = request.model_copy(update=unset)
     _check_models(request, setup, loaded)
 
-    prompt, guidance = _encode(request, setup.target.tokenizer)
+    prompt, guidance = encode_request(request, setup.target.tokenizer)
     longest = _check_length("prompt", len(prompt), setup)
     if guidance:
         longest = max(
@@ -72,7 +72,7 @@ def make_plan(request: Request, setup: Setup, loaded: Loaded | None = None) -> P
     return Plan(request, task, warnings)
 
 
-def _defaults(request: Request, setup: Setup) -> dict[str, Any]:
+def model_defaults(request: Request, setup: Setup) -> dict[str, Any]:
     """The defaults that depend on the model or on other settings."""
     return {
         "with_prompt": bool(setup.target.tokenizer.chat_template or request.messages),
@@ -136,7 +136,7 @@ def _check_models(request: Request, setup: Setup, loaded: Loaded | None) -> None
         )
 
 
-def _encode(request: Request, tokenizer: Any) -> tuple[list[int], Guidance | None]:
+def encode_request(request: Request, tokenizer: Any) -> tuple[list[int], Guidance | None]:
     system, turns = request.system_prompt, list(request.messages or [])
     if not request.with_prompt and (system or turns):
         name = "system_prompt" if system else "messages"

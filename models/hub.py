@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from pathlib import Path
 
-from huggingface_hub import errors, hf_hub_download
+from huggingface_hub import constants, errors, hf_hub_download
 
 from decoding.protocol import LabError
 
@@ -52,6 +52,15 @@ def has_file(name: str, filename: str) -> bool:
         return bool(fetch(name, filename))
     except LabError:
         return False
+
+
+def downloaded_bytes(name: str) -> int:
+    """How much of a Hub repository is in the cache, unfinished files included."""
+    total = 0
+    for blob in Path(constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}").glob("blobs/*"):
+        with contextlib.suppress(FileNotFoundError):  # a download has just ended
+            total += blob.stat().st_size
+    return total
 
 
 @contextlib.contextmanager

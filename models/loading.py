@@ -20,6 +20,7 @@ from models.linear import Int8Linear, PackedLinear, Packer, replace_linears
 from models.lora import attach_adapter, grow_embeddings
 from models.runners import general, lean
 from models.runners.plain import PlainRunner
+from models.zero_gpu import is_zero_gpu
 
 GB = 1e9
 
@@ -111,7 +112,8 @@ class Loader:
                 is_scalable = attach_adapter(model, spec.lora)
         with hub.reading(spec.base):
             runner = self._make_runner(model.eval().requires_grad_(False))
-            _warm_up(runner)
+            if not is_zero_gpu():
+                _warm_up(runner)
         dtype = str(self.dtype).removeprefix("torch.")
         return LoadedModel(runner, dtype, self.expected_bytes, self._kv_token_bytes(), is_scalable)
 
@@ -180,8 +182,8 @@ def _warm_up(runner: Runner) -> None:
     context.close()
 
 
-def check_memory(loaders: list[Loader], hardware: Hardware) -> None:
-    needed, free = sum(loader.expected_bytes for loader in loaders), hardware.free_bytes()
+def check_memory(needed: int, reclaimable: int, hardware: Hardware) -> None:
+    free = hardware.free_bytes() + reclaimable
     if needed > free:
         raise LabError(
             f"The weights need about {needed / GB:.1f} GB of memory on {hardware.device}, and "

@@ -9,6 +9,7 @@ import pydantic
 
 from decoding.protocol import LabError
 from decoding_lab.cli.bench import bench
+from decoding_lab.cli.chat import chat
 from decoding_lab.cli.compare import compare
 from decoding_lab.cli.generate import generate
 from decoding_lab.cli.serve import serve
@@ -24,7 +25,8 @@ app = cyclopts.App(
     help_format="plaintext",
     suppress_keyboard_interrupt=False,
 )
-for command in (serve, generate, compare, bench):
+app.command(serve, config=cyclopts.config.Env("DECODING_LAB_", command=False, show=False))
+for command in (generate, compare, chat, bench):
     app.command(command)
 
 

@@ -13,9 +13,10 @@ from rich.text import Text
 from decoding.protocol import LabError
 from decoding_lab.cli.flags import ModelFlags, RequestFlags, given, load
 from decoding_lab.cli.terminal import inert, print_json, report_problems
+from decoding_lab.comparison import COMPARISON_FORMAT
 from decoding_lab.figures import first_difference, speed_line
 from decoding_lab.lab import lane_requests, open_lanes
-from decoding_lab.records import RECORD_FORMAT, Record
+from decoding_lab.records import Record
 
 # A comma ends a value only before the next name, so a negative prompt may have commas.
 NEXT_SETTING = re.compile(r",\s*(?=[\w-]+\s*=)")
@@ -95,7 +96,7 @@ def compare(
             records.append(record)
     console.print(_table(lane, records))
     if json:
-        print_json({"format": RECORD_FORMAT, "lanes": records})
+        print_json({"format": COMPARISON_FORMAT, "lanes": records})
     for number, record in enumerate(records, 1):
         report_problems(record, f"Lane {number}: ")
     return int(any("error" in record for record in records))

@@ -1,7 +1,7 @@
 """`decoding-lab generate`."""
 
 import sys
-from collections.abc import Iterator
+from itertools import takewhile
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -12,7 +12,7 @@ from decoding_lab.bulk.predictions import Predictions
 from decoding_lab.bulk.rows import read_rows
 from decoding_lab.bulk.run import answer_rows
 from decoding_lab.cli.flags import ModelFlags, RequestFlags, given, load
-from decoding_lab.cli.terminal import print_json, print_stream, report_problems, say
+from decoding_lab.cli.terminal import print_json, print_stream, read_lines, report_problems, say
 from decoding_lab.figures import speed_line
 from decoding_lab.lab import Lab, last
 from decoding_lab.model_settings import ModelSettings
@@ -62,21 +62,13 @@ def generate(
         return _answer(load(model, [request]), request, json)
     lab = load(model, [{**shared, "prompt": "?"}])
     status = 0
-    for question in _questions():
+    for question in takewhile(bool, read_lines()):
         try:
             status |= _answer(lab, {**shared, "prompt": question}, json)
         except LabError as error:
             say(f"Error: {error}")
             status = 1
     return status
-
-
-def _questions() -> Iterator[str]:
-    while True:
-        print("> ", end="", file=sys.stderr, flush=True)
-        if not (question := sys.stdin.readline().strip()):
-            return
-        yield question
 
 
 def _answer(lab: Lab, request: dict[str, Any], as_json: bool) -> int:

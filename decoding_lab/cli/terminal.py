@@ -2,8 +2,11 @@
 
 import json
 import re
+import signal
 import sys
-from collections.abc import Iterable
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from decoding_lab.records import Record
@@ -18,6 +21,25 @@ def inert(text: str) -> str:
 
 def say(message: str) -> None:
     print(inert(message), file=sys.stderr, flush=True)
+
+
+def read_lines() -> Iterator[str]:
+    while True:
+        print("> ", end="", file=sys.stderr, flush=True)
+        if not (line := sys.stdin.readline()):
+            return
+        yield line.strip()
+
+
+@contextmanager
+def interruptible() -> Iterator[threading.Event]:
+    """Within this, Ctrl-C sets the event and ends nothing."""
+    interrupted = threading.Event()
+    previous = signal.signal(signal.SIGINT, lambda *_: interrupted.set())
+    try:
+        yield interrupted
+    finally:
+        signal.signal(signal.SIGINT, previous)
 
 
 def print_json(value: Any) -> None:

@@ -1,0 +1,30 @@
+# `make run ARGS="--dtype int8"` passes flags on. TORCH_INDEX picks a build of torch; see the README.
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
+
+.PHONY: run test lint
+
+run: .venv/has-app
+	$(BIN)/python app.py $(ARGS)
+
+test: .venv/has-tools
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: .venv/has-tools
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-cache
+	$(BIN)/mypy
+
+.venv/has-app: pyproject.toml requirements.txt constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: try make PYTHON=python3.12")'
+	$(PYTHON) -m venv .venv
+	@echo "Installing. The first time, this takes a few minutes."
+	$(INSTALL) $(if $(TORCH_INDEX),--index-url $(TORCH_INDEX)) torch
+	$(INSTALL) -e .
+	touch $@
+
+.venv/has-tools: .venv/has-app
+	$(INSTALL) -e '.[dev]'
+	touch $@

@@ -1,0 +1,71 @@
+"""`decoding-lab chat`."""
+
+from collections.abc import Mapping
+from contextlib import closing
+from typing import Any
+
+from decoding.protocol import LabError
+from decoding_lab.chat import fit_history
+from decoding_lab.cli.flags import ModelFlags, RequestFlags, given, load
+from decoding_lab.cli.terminal import interruptible, print_stream, read_lines, report_problems, say
+from decoding_lab.figures import speed_line
+from decoding_lab.lab import Lab
+from decoding_lab.records import Message
+
+COMMANDS = (
+    "/retry, /undo, /edit NEW QUESTION, /clear, /quit. Ctrl-C stops an answer. "
+    "Begin with // to send a leading slash."
+)
+
+
+class Conversation:
+    def __init__(self, lab: Lab, settings: Mapping[str, Any]) -> None:
+        self.has_failed = False
+        self._lab = lab
+        self._settings = settings
+        self._messages: list[Message] = []
+
+    def ask(self, question: str, replaces_last: bool = False) -> None:
+        history = self._messages[:-2] if replaces_last else self._messages
+        messages = [*history, Message(role="user", content=question)]
+        turn = fit_history(self._lab, messages, self._settings)
+        if turn.notice:
+            say(turn.notice)
+        with interruptible() as stop, closing(self._lab.stream(cancel=stop, **turn.request)) as s:
+            record = print_stream(s)
+        say(speed_line(record))
+        report_problems(record)
+        self.has_failed |= "error" in record
+        self._messages = [*messages, Message(role="assistant", content=record["text"])]
+
+    def obey(self, line: str) -> None:
+        if not line.startswith("/") or line.startswith("//"):
+            return self.ask(line.removeprefix("/"))
+        command, _, text = line.partition(" ")
+        if command not in ("/retry", "/undo", "/edit", "/clear"):
+            raise LabError(f"There is no command {command}. Use {COMMANDS}")
+        if command != "/clear" and not self._messages:
+            raise LabError(f"{command} needs an earlier question, and there is none.")
+        if command in ("/retry", "/edit"):
+            question = text if command == "/edit" else self._messages[-2]["content"]
+            return self.ask(question, replaces_last=True)
+        self._messages = self._messages[:-2] if command == "/undo" else []
+        say(f"The conversation now has {len(self._messages)} messages.")
+
+
+def chat(*, settings: RequestFlags = None, model: ModelFlags = None) -> int:
+    """Talk with the model, in any mode. When the context fills, the oldest turns go."""
+    shared = given(settings)
+    greeting = [{"role": "user", "content": "?"}]
+    conversation = Conversation(load(model, [{**shared, "messages": greeting}]), shared)
+    say(f"Commands: {COMMANDS}")
+    for line in read_lines():
+        if line == "/quit":
+            break
+        try:
+            if line:
+                conversation.obey(line)
+        except LabError as error:
+            say(f"Error: {error}")
+            conversation.has_failed = True
+    return int(conversation.has_failed)

@@ -1,0 +1,61 @@
+"""The streams that use the model: lanes, and a turn of the chat.
+
+They take and yield only what pickles, as ZeroGPU runs them in a forked worker.
+"""
+
+import threading
+from collections.abc import Mapping, Sequence
+from contextlib import closing
+from typing import Any
+
+from decoding.protocol import LabError
+from decoding_lab.chat import fit_history
+from decoding_lab.host import Host
+from decoding_lab.lab import interleave, lane_requests, open_lanes
+from decoding_lab.page.channel import Updates, change, ticks
+from decoding_lab.page.markdown import render
+from decoding_lab.records import Message, Record
+
+MOST_LANES = 12  # in one run, which may be a sweep
+PAGE_DEFAULTS = {"top_logprobs": 6}
+
+
+def run_lanes(host: Host, lanes: Sequence[Mapping[str, Any]], together: bool) -> Updates:
+    """Each update lists (lane, change) pairs."""
+    if len(lanes) > MOST_LANES:
+        raise LabError(f"A run takes at most {MOST_LANES} lanes, not {len(lanes)}.")
+    requests = lane_requests({**PAGE_DEFAULTS, **host.defaults}, lanes)
+    latest: dict[int, Record] = {}
+    sent: dict[int, Record] = {}
+
+    def work(stop: threading.Event) -> None:
+        with host.borrow() as lab:
+            for lane, record in interleave(open_lanes(lab, requests, stop), together):
+                latest[lane] = record
+
+    with closing(ticks(work)) as moments:
+        for _ in moments:
+            fresh = {n: record for n, record in latest.copy().items() if record is not sent.get(n)}
+            yield [(n, change(sent.get(n), record)) for n, record in fresh.items()] or None
+            sent |= fresh
+
+
+def run_chat(host: Host, messages: list[Message], settings: Mapping[str, Any]) -> Updates:
+    state: dict[str, Any] = {}
+    sent = None
+
+    def work(stop: threading.Event) -> None:
+        with host.borrow() as lab:
+            turn = fit_history(lab, messages, {**host.defaults, **settings})
+            state["forgotten"] = {"turns": turn.forgotten, "notice": turn.notice}
+            for record in lab.stream(cancel=stop, **turn.request):
+                state["record"] = record
+
+    with closing(ticks(work)) as moments:
+        for _ in moments:
+            if (record := state.get("record")) is None or record is sent:
+                yield None
+                continue
+            html = render(record["text"])
+            yield {"change": change(sent, record), "html": html, "forgotten": state["forgotten"]}
+            sent = record

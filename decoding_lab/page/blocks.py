@@ -1,0 +1,111 @@
+"""The Gradio app: a component for each tab, and the events that join it to the server."""
+
+import json
+from collections.abc import Callable, Iterator, Mapping
+from hashlib import blake2b
+from typing import Any
+
+import gradio as gr
+from starlette.routing import Mount
+from starlette.staticfiles import StaticFiles
+
+from decoding_lab.access import Access
+from decoding_lab.comparison import read_comparison
+from decoding_lab.host import Host
+from decoding_lab.page import answers, catalog, loading, markdown
+from decoding_lab.page.channel import Updates, deliver, for_browser, reply
+from decoding_lab.page.export import STATIC, export_shell
+from decoding_lab.page.zero_gpu import on_gpu
+from decoding_lab.snippets import snippets
+
+# Named for its content, so that a browser never mixes the modules of two releases.
+_content = b"".join(path.read_bytes() for path in sorted(STATIC.iterdir()))
+STATIC_ROUTE = f"lab-{blake2b(_content, digest_size=4).hexdigest()}"
+MASTHEAD = (
+    '<div class="lab"><header class="masthead"><h1>Decoding Lab</h1>'
+    '<p id="loaded-model"></p></header></div>'
+)
+STYLES = "".join(
+    f'<link rel="stylesheet" href="{STATIC_ROUTE}/{path.name}">'
+    for path in sorted(STATIC.glob("*.css"))
+)
+LAYOUT = """
+.gradio-container .app.app { max-width: 92rem; padding: 0.75rem clamp(0.6rem, 2vw, 1.5rem); }
+.gradio-container .tabitem, .gradio-container .html-container { padding: 0; }
+"""
+
+Handler = Callable[[dict[str, Any], gr.Request], Updates]
+
+
+def _open_comparison(text: str) -> dict[str, Any]:
+    comparison = read_comparison(text)
+    return {**comparison, "lanes": list(map(for_browser, comparison["lanes"]))}
+
+
+def _add_tab(name: str, handle: Handler, ask: Callable[..., str]) -> None:
+    def stream(event: gr.EventData, request: gr.Request) -> Iterator[dict[str, Any]]:
+        yield from deliver(event.call, lambda: handle(json.loads(event.request), request))
+
+    start = (
+        f"import(new URL('{STATIC_ROUTE}/start.js', document.baseURI))"
+        f".then(({{start}}) => start('{name}', {{element, props, trigger, watch, server, upload}}))"
+    )
+    with gr.Tab(name.title()):
+        view = gr.HTML(
+            html_template='<div class="lab"></div>',
+            js_on_load=start,
+            apply_default_css=False,
+            server_functions=[ask],
+            elem_id=name,
+        )
+    hidden: dict[str, Any] = {"api_visibility": "private", "show_progress": "hidden"}
+    running = view.submit(stream, None, view, trigger_mode="multiple", **hidden)
+    failure = f"() => {{ dispatchEvent(new CustomEvent('lab-failure', {{detail: '{name}'}})) }}"
+    running.failure(None, js=failure, **hidden)
+    view.stop(None, cancels=[running], **hidden)
+
+
+def build_page(host: Host, access: Access) -> gr.Blocks:
+    @on_gpu
+    def run_lanes(lanes: list[dict[str, Any]], together: bool) -> Updates:
+        yield from answers.run_lanes(host, lanes, together)
+
+    @on_gpu
+    def run_chat(messages: list[Any], settings: Mapping[str, Any]) -> Updates:
+        yield from answers.run_chat(host, messages, settings)
+
+    def run_load(asked: dict[str, Any], request: gr.Request) -> Updates:
+        flags = loading.chosen_flags(host.first_flags, asked["flags"], access.loadable(request))
+        return loading.run_load(host, flags, asked["load"])
+
+    def ask(question: str, request: gr.Request) -> str:
+        questions: dict[str, Callable[[Any], Any]] = {
+            "catalog": lambda _: catalog.describe(host, access.loadable(request)),
+            "export_shell": lambda _: export_shell(),
+            "markdown": markdown.render,
+            "open_comparison": _open_comparison,
+            "snippets": lambda given: snippets(given["record"]),
+        }
+        asked = json.loads(question)
+        return reply(lambda: questions[asked["name"]](asked["argument"]))
+
+    page = gr.Blocks(title="Decoding Lab", analytics_enabled=False, fill_width=True)
+    with page:
+        gr.HTML(MASTHEAD, head=STYLES, js_on_load=None, apply_default_css=False)
+        _add_tab("compare", lambda asked, _: run_lanes(**asked), ask)
+        _add_tab("chat", lambda asked, _: run_chat(**asked), ask)
+        _add_tab("models", run_load, ask)
+    page.queue(max_size=access.queue_size, default_concurrency_limit=access.visitors)
+    return page
+
+
+def page_options() -> dict[str, Any]:
+    """What `launch` needs for this page."""
+    theme = gr.themes.Base(
+        primary_hue="indigo", neutral_hue="slate", font=["system-ui"], font_mono=["ui-monospace"]
+    ).set(body_background_fill="#f7f8fa", body_background_fill_dark="#0f131c")
+    return {"theme": theme, "css": LAYOUT, "footer_links": ["settings"], "run_history": False}
+
+
+def page_routes() -> list[Mount]:
+    return [Mount(f"/{STATIC_ROUTE}", StaticFiles(directory=STATIC))]

@@ -1,0 +1,88 @@
+"""The Models tab: what is loaded, and who may load what."""
+
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import closing
+from typing import Any
+
+import psutil
+
+from decoding.protocol import LabError
+from decoding_lab.figures import model_line
+from decoding_lab.host import Host
+from decoding_lab.lab import Lab, lab_parts
+from decoding_lab.model_settings import ModelSettings
+from decoding_lab.model_setup import Setup
+from decoding_lab.page.channel import Updates, ticks
+from decoding_lab.page.controls import LOCATIONS, PAGE_FLAGS
+from decoding_lab.validation import parse
+from models import hub
+
+GB = 1e9
+
+
+def locations(flags: ModelSettings) -> list[str]:
+    named = (
+        flags.draft if name == "draft_base_model" else getattr(flags, name) for name in LOCATIONS
+    )
+    return [location for location in dict.fromkeys(named) if location]
+
+
+def chosen_flags(
+    operator: ModelSettings, asked: Mapping[str, Any], listed: Sequence[str] | None
+) -> ModelSettings:
+    """The operator's flags with a visitor's choices. With `listed`, no other model may be named."""
+    if refused := [name for name in asked if name not in PAGE_FLAGS]:
+        raise LabError(f"{refused[0]} cannot be set from the page.")
+    fixed = operator.model_dump(exclude=set(PAGE_FLAGS))
+    flags = parse(ModelSettings, {**fixed, **asked})
+    if listed is not None and (unlisted := [n for n in locations(flags) if n not in listed]):
+        raise LabError(f"{unlisted[0]} is not among the models that this server offers.")
+    if not set(locations(flags)) <= set(locations(operator)):
+        return flags.model_copy(update={"trust_remote_code": False})
+    return flags
+
+
+def _draft_fit(setup: Setup) -> str:
+    if not setup.draft:
+        return "There is no draft, so speculation is by lookup."
+    share = setup.draft.parameters / setup.target.parameters
+    verdict = "" if share < 0.25 else " That is probably too large to save time."
+    return f"The draft fits: it has the base's tokenizer, and {share:.0%} of its size.{verdict}"
+
+
+def facts(lab: Lab) -> list[tuple[str, str]]:
+    setup, loaded = lab_parts(lab)
+    used, free = psutil.Process().memory_info().rss, setup.hardware.free_bytes()
+    return [
+        ("Model", model_line(lab.model)),
+        ("Draft", _draft_fit(setup)),
+        ("Device", f"{lab.model['device']}, with {free / GB:.1f} GB free"),
+        (
+            "Memory",
+            f"{setup.weight_bytes / GB:.2f} GB of weights; the process holds {used / GB:.1f} GB",
+        ),
+        ("Context", f"{setup.target.context_limit:,} tokens"),
+        ("Cache budget", f"{loaded.decoder.engine.cache_size:,} tokens"),
+    ]
+
+
+def run_load(host: Host, flags: ModelSettings, load: bool) -> Updates:
+    """Without `load`, only checks that the models exist, agree and fit."""
+    stages = ["Reading the configurations"]
+    started, had = time.monotonic(), sum(map(hub.downloaded_bytes, locations(flags)))
+
+    def work(stop: threading.Event) -> None:
+        setup = host.check(flags)
+        if load:
+            stages.append(f"Loaded {model_line(host.replace(setup, stages.append))}.")
+        else:
+            stages.append(f"The weights need {setup.weight_bytes / GB:.2f} GB. {_draft_fit(setup)}")
+
+    with closing(ticks(work)) as moments:
+        for _ in moments:
+            fetched = sum(map(hub.downloaded_bytes, locations(flags))) - had
+            download = f", {fetched / GB:.2f} GB downloaded" if fetched > GB / 100 else ""
+            yield {"text": f"{stages[-1]}… {time.monotonic() - started:.0f} s{download}"}
+    yield {"text": stages[-1], "isDone": True}

@@ -1,0 +1,20 @@
+"""A model's Markdown as HTML that is safe to show."""
+
+from typing import Any
+
+from markdown_it import MarkdownIt
+
+
+def _open_link(renderer: Any, tokens: Any, index: int, options: Any, environment: Any) -> Any:
+    tokens[index].attrs.update(target="_blank", rel="noopener noreferrer")
+    return renderer.renderToken(tokens, index, options, environment)
+
+
+# HTML stays text. Images stay links, as showing one would call another host. A line such as
+# `[1]: source` stays too, where Markdown would take it for a definition and hide it.
+_parser = MarkdownIt("js-default", {"html": False, "breaks": True}).disable(["image", "reference"])
+_parser.add_render_rule("link_open", _open_link)
+
+
+def render(text: str) -> str:
+    return str(_parser.render(text))

@@ -1,0 +1,58 @@
+// A tab's line to the server, over Gradio's own events. The other end is channel.py.
+
+export function createChannel({ element, props, trigger, watch, server }) {
+  let current = null;
+
+  function end(error) {
+    const call = current;
+    current = null;
+    if (error) call?.reject(new Error(error));
+    else call?.resolve();
+  }
+
+  watch("value", () => {
+    while (current && props.value?.call === current.id && current.next in props.value.recent) {
+      const message = JSON.parse(props.value.recent[current.next++]);
+      if (message.done) end(message.error);
+      else current.receive(message.update);
+    }
+  });
+  window.addEventListener("lab-failure", ({ detail }) => {
+    if (element.closest(`#${detail}`)) end("The server did not answer. Is it still running?");
+  });
+
+  return {
+    /** Resolves when the stream ends or is stopped. */
+    stream(request, receive) {
+      return new Promise((resolve, reject) => {
+        current = { id: Math.random().toString(36), next: 0, receive, resolve, reject };
+        trigger("submit", { call: current.id, request: JSON.stringify(request) });
+      });
+    },
+    stop() {
+      trigger("stop");
+      end();
+    },
+    async ask(name, argument = null) {
+      const reply = await server.ask(JSON.stringify({ name, argument })).catch(() => null);
+      if (typeof reply !== "string") throw new Error("The server did not answer. Is it still running?");
+      const { answer, error } = JSON.parse(reply);
+      if (error) throw new Error(error);
+      return answer;
+    },
+  };
+}
+
+/** Adds a streamed change to a record, and returns it. A record's first change is all of it. */
+export function grow(record, change) {
+  if (!record) return change;
+  const { text, token_ids, tokens, ...rest } = change;
+  record.text += text;
+  record.token_ids.push(...token_ids);
+  record.tokens?.push(...tokens);
+  return Object.assign(record, rest);
+}
+
+export function markStopped(record) {
+  if (record) record.finish_reason ??= "cancelled";
+}

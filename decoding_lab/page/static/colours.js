@@ -1,0 +1,39 @@
+// The ways to colour tokens. Each class also has its own underline, so colour is never the only sign.
+
+import { h } from "./dom.js";
+
+const level = (value, bounds) => `level-${bounds.filter((bound) => value >= bound).length}`;
+const levels = (...names) => Object.fromEntries(names.map((name, index) => [`level-${index}`, name]));
+
+function guidanceShift(token) {
+  const factor = Math.exp((token.guided_logprob ?? token.logprob) - token.logprob);
+  return factor < 1 / 1.1 ? "lowered" : level(factor, [1.1, 1.5, 3]);
+}
+
+export const COLOURINGS = {
+  origin: {
+    name: "origin",
+    classOf: (token) => token.origin,
+    legend: { target: "target", draft: "accepted draft", correction: "correction", bonus: "bonus", prefix: "forced" },
+  },
+  probability: {
+    name: "probability",
+    classOf: (token) => level(1 - Math.exp(token.logprob), [0.2, 0.5, 0.9]),
+    legend: levels("over 80%", "50–80%", "10–50%", "under 10%"),
+  },
+  entropy: {
+    name: "entropy",
+    classOf: (token) => level(token.entropy, [0.5, 1.5, 3]),
+    legend: levels("under 0.5 nats", "0.5–1.5", "1.5–3", "over 3"),
+  },
+  guidance: {
+    name: "guidance shift",
+    classOf: guidanceShift,
+    legend: { lowered: "made less likely", ...levels("unmoved", "1.1–1.5× as likely", "1.5–3×", "over 3×") },
+  },
+};
+
+export const legendOf = (colouring) => [
+  Object.entries(colouring.legend).map(([kind, name]) => h("li", {}, h("span", { class: `mark ${kind}` }, name))),
+  h("li", {}, h("span", { class: "mark parts" }, "leaves lane 1")),
+];

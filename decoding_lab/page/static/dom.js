@@ -1,0 +1,75 @@
+// Building elements. Strings always become text nodes, so no one's text is ever read as HTML.
+
+function fill(element, attributes, children) {
+  for (const [name, value] of Object.entries(attributes)) {
+    if (name.startsWith("on")) element.addEventListener(name.slice(2), value);
+    else if (value !== false && value != null) element.setAttribute(name, value === true ? "" : value);
+  }
+  return replace(element, children);
+}
+
+export function replace(element, ...children) {
+  element.replaceChildren(...children.flat(Infinity).filter((child) => child || child === 0));
+  return element;
+}
+
+export const h = (tag, attributes = {}, ...children) =>
+  fill(document.createElement(tag), attributes, children);
+
+export const svg = (tag, attributes = {}, ...children) =>
+  fill(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
+
+export const button = (text, onclick, attributes = {}) =>
+  h("button", { type: "button", onclick, ...attributes }, text);
+
+export function checkbox(text, checked, onchange, attributes = {}) {
+  const input = h("input", { type: "checkbox", checked, onchange: () => onchange(input.checked) });
+  return h("label", { class: "check", ...attributes }, input, text);
+}
+
+/** `options` are [value, text] pairs. */
+export function select(text, options, chosen, onchange = () => {}) {
+  const input = h(
+    "select",
+    { "aria-label": text, onchange: () => onchange(input.value) },
+    options.map(([value, name]) => h("option", { value, selected: value === chosen }, name)),
+  );
+  return h("label", { class: "pick" }, text, input);
+}
+
+export function table(headings, rows, attributes = {}) {
+  const head = h("tr", {}, headings.map((text) => h("th", { scope: "col" }, text)));
+  return h("div", { class: "scrolls" }, h("table", attributes, h("thead", {}, head), h("tbody", {}, rows)));
+}
+
+export const facts = (pairs) =>
+  h("dl", { class: "facts" }, pairs.map(([name, value]) => h("div", {}, h("dt", {}, name), h("dd", {}, value))));
+
+/** A place for one error at a time. `attempt` clears it, runs `action`, and shows what that throws. */
+export function createAlert() {
+  const element = h("p", { class: "alert", role: "alert" });
+  async function attempt(action) {
+    replace(element);
+    try {
+      await action();
+    } catch (error) {
+      replace(element, error.message).scrollIntoView({ block: "nearest" });
+    }
+  }
+  return { element, attempt };
+}
+
+export function download(name, content, type) {
+  const href = URL.createObjectURL(new Blob([content], { type }));
+  h("a", { href, download: name }).click();
+  setTimeout(() => URL.revokeObjectURL(href), 60_000);
+}
+
+export function fileButton(text, accept, onfile) {
+  const input = h("input", { type: "file", accept, hidden: true });
+  input.addEventListener("change", async () => {
+    if (input.files.length) await onfile(input.files[0]);
+    input.value = "";
+  });
+  return h("span", {}, button(text, () => input.click()), input);
+}

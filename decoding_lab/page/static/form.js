@@ -1,0 +1,109 @@
+// Controls for settings, built from their definitions. Values stay as typed: the server checks them.
+
+import { applies, catalog } from "./catalog.js";
+import { checkbox, h, replace } from "./dom.js";
+
+const USUAL_GUIDANCE = 1.5;
+let serial = 0;
+
+function asText(value, kind) {
+  if (value == null) return "";
+  if (kind === "lines") return value.map((line) => line.replaceAll("\n", "\\n")).join("\n");
+  return typeof value === "object" ? JSON.stringify(value) : String(value);
+}
+
+function fromText(text, kind) {
+  if (kind === "lines") return text.split("\n").filter(Boolean).map((line) => line.replaceAll("\\n", "\n"));
+  return kind === "text" ? text : text.trim();
+}
+
+function createInput({ kind, choices }) {
+  if (kind === "switch") return h("input", { type: "checkbox" });
+  if (choices) return h("select", {}, choices.map((choice) => h("option", {}, choice)));
+  if (kind === "text" || kind === "lines") return h("textarea", { rows: 2 });
+  return h("input", { type: "text", spellcheck: "false", autocomplete: "off" });
+}
+
+/** A value that is empty, or is what would be inherited anyway, is not kept. */
+function assign(values, name, value, inherited) {
+  if (value.length === 0 || value === inherited[name]) delete values[name];
+  else values[name] = value;
+}
+
+function createField(control, { values, inherited, onChange }) {
+  const { name, kind, help } = control;
+  const input = createInput(control);
+  input.id = `field-${++serial}`;
+  input.setAttribute("aria-describedby", `${input.id}-help`);
+  input.addEventListener("input", () => {
+    assign(values, name, kind === "switch" ? input.checked : fromText(input.value, kind), inherited());
+    onChange();
+  });
+  const label = h("label", { for: input.id }, name);
+  const element = h("div", { class: `field ${kind}` }, label, input, h("small", { id: `${input.id}-help` }, help));
+
+  function refresh(isRelevant) {
+    const isTyping = input === document.activeElement;
+    element.hidden = !(isRelevant || isTyping || name in values);
+    element.classList.toggle("set", name in values);
+    if (isTyping) return;
+    const fallback = inherited()[name];
+    if (kind === "switch") input.checked = values[name] ?? fallback;
+    else if (control.choices) input.value = values[name] ?? fallback;
+    else Object.assign(input, { value: asText(values[name], kind), placeholder: asText(fallback, kind) });
+  }
+  return { control, element, refresh };
+}
+
+/**
+ * Edits `options.values` in place, over the settings that `options.inherited()` gives.
+ * A control shows if it has a value, or applies in one of `options.uses()`.
+ */
+export function createForm(controls, options) {
+  const uses = options.uses ?? (() => [{ ...options.inherited(), ...options.values }]);
+  const groups = [...Map.groupBy(controls, (control) => control.group)].map(([name, members]) => {
+    const fields = members.map((control) => createField(control, options));
+    return { fields, element: h("fieldset", {}, h("legend", {}, name), fields.map((field) => field.element)) };
+  });
+
+  function refresh() {
+    for (const { fields, element } of groups) {
+      for (const field of fields) field.refresh(uses().some((settings) => applies(field.control, settings)));
+      element.hidden = fields.every((field) => field.element.hidden);
+    }
+  }
+  refresh();
+  return { element: h("div", { class: "form" }, groups.map((group) => group.element)), refresh };
+}
+
+/** The request settings, folded away. The form is built afresh each time it opens. */
+export function createFoldedForm(title, options) {
+  let form = null;
+  const summary = h("summary", {}, title);
+  const element = h("details", { class: "fold" }, summary);
+  element.addEventListener("toggle", () => {
+    form?.element.remove();
+    form = element.open ? createForm(catalog.controls, options) : null;
+    if (form) element.append(form.element);
+  });
+  return { element, refresh: () => form?.refresh() };
+}
+
+/** One click for each mode. */
+export function createModeSwitches({ values, inherited, onChange }) {
+  const current = () => ({ ...inherited(), ...values });
+  const set = (name, value) => {
+    assign(values, name, value, inherited());
+    onChange();
+  };
+  const guidance = checkbox("Guidance", false, (on) => set("guidance_scale", on ? USUAL_GUIDANCE : 1));
+  const speculation = checkbox("Speculation", false, (on) => set("speculative_sampling", on));
+  const element = replace(h("div", { class: "row" }), guidance, speculation);
+
+  function refresh() {
+    guidance.control.checked = Number(current().guidance_scale) !== 1;
+    speculation.control.checked = current().speculative_sampling;
+  }
+  refresh();
+  return { element, refresh };
+}

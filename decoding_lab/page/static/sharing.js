@@ -1,0 +1,50 @@
+// Taking results away: as a file to open again, as a page, or as a command.
+
+import { catalog } from "./catalog.js";
+import { button, download, h } from "./dom.js";
+
+const LARGEST_MB = () => Math.round(catalog.limits.file_bytes / 1e6);
+
+function serialise(comparison) {
+  if (!comparison.lanes.length && !comparison.sweep) throw new Error("There is nothing to keep yet. Run the lanes first.");
+  return JSON.stringify({ format: catalog.comparison_format, ...comparison });
+}
+
+export function saveComparison(comparison) {
+  const file = new Blob([serialise(comparison)]);
+  if (file.size > catalog.limits.file_bytes) {
+    throw new Error(`This comparison is over ${LARGEST_MB()} MB, and would not open again. Remove a lane.`);
+  }
+  download("comparison.json", file, "application/json");
+}
+
+export async function exportComparison(channel, comparison) {
+  const data = serialise(comparison).replaceAll("<", "\\u003c");
+  const [before, after] = await channel.ask("export_shell");
+  download("comparison.html", before + data + after, "text/html");
+}
+
+export async function openComparison(channel, file) {
+  if (file.size > catalog.limits.file_bytes) throw new Error(`${file.name} is over the limit of ${LARGEST_MB()} MB.`);
+  return channel.ask("open_comparison", await file.text()).catch((error) => {
+    throw new Error(`${file.name} was not opened. ${error.message}`);
+  });
+}
+
+export async function showSnippets(channel, record, parent) {
+  const { tokens, ...brief } = record;
+  const snippets = await channel.ask("snippets", { record: brief, address: document.baseURI });
+  const blocks = Object.entries(snippets).map(([name, text]) => {
+    const field = h("textarea", { readonly: true, rows: 5, "aria-label": name }, text);
+    const copy = button("Copy", async () => {
+      field.select(); // where the page may not use the clipboard, the keyboard still can
+      await navigator.clipboard.writeText(text);
+      copy.textContent = "Copied";
+    }, { "aria-label": `Copy the ${name}` });
+    return h("div", { class: "snippet" }, h("div", { class: "row" }, h("h4", {}, name), copy), field);
+  });
+  const dialog = h("dialog", { "aria-label": "Repeat this lane", onclose: () => dialog.remove() }, h("h3", {}, "Repeat this lane"), blocks);
+  dialog.append(button("Close", () => dialog.close()));
+  parent.append(dialog);
+  dialog.showModal();
+}

@@ -1,0 +1,113 @@
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from tests.serving import require, serve
+from tests.tiny import make_tokenizer
+
+expect.set_options(timeout=20_000)
+HOSTILE = '<think>x</think><img src=x onerror="window.ran=1"></script>&amp;'
+SHARED = {"max_new_tokens": 24, "ignore_eos": True, "seed": 5, "negative_prompt": "Be dull."}
+LANES = [
+    {},
+    {"guidance_scale": 2},
+    {"speculative_sampling": True, "draft_k": 3},
+    {"guidance_scale": 2, "speculative_sampling": True, "draft_k": 3},
+]
+
+
+def spell(text):
+    """Settings under which the tiny model says exactly `text`."""
+    tokens = make_tokenizer().encode(text, add_special_tokens=False)
+    return {"prefix_token_ids": tokens, "max_new_tokens": len(tokens)}
+
+
+@pytest.fixture(scope="package")
+def browser():
+    names = ("chromium", "chromium-browser", "google-chrome")
+    with sync_playwright() as playwright:
+        own = playwright.chromium.executable_path
+        path = next(filter(None, map(shutil.which, (*names, own))), None)
+        quiet = ["--disable-background-networking", "--disable-component-update"]
+        browser = playwright.chromium.launch(executable_path=require(path, "Chromium"), args=quiet)
+        yield browser
+        browser.close()
+
+
+@pytest.fixture(scope="package")
+def server(base, draft):
+    with serve({"base_model": base, "draft_base_model": draft}) as running:
+        yield running
+
+
+class Visitor:
+    def __init__(self, page):
+        self.page = page
+        self.lanes = page.locator(".lane")
+        self.alert = page.locator(".alert:visible")
+        self.prompt = page.get_by_label("Prompt", exact=True)
+
+    def button(self, name):
+        return self.page.get_by_role("button", name=name, exact=True)
+
+    def tab(self, name):
+        self.page.get_by_role("tab", name=name).click()
+
+    def run(self, name="Run"):
+        self.button(name).click()
+        self.wait()
+
+    def wait(self):
+        expect(self.button("Stop")).to_be_disabled()
+
+    def texts(self):
+        tokens = (
+            "lanes => lanes.map(l => [...l.querySelectorAll('.token')].map(t => t.textContent))"
+        )
+        return ["".join(pieces) for pieces in self.lanes.evaluate_all(tokens)]
+
+    def download(self, name):
+        with self.page.expect_download() as download:
+            self.button(name).click()
+        return Path(download.value.path())
+
+    def open(self, content, name="comparison.json"):
+        file = {"name": name, "mimeType": "application/json", "buffer": content}
+        self.page.locator("#compare input[type=file]").set_input_files(file)
+
+
+@pytest.fixture
+def visit(browser, server):
+    """Opens the page with the given settings remembered. No test may see a script error, or a
+    request to another host."""
+    contexts, problems = [], []
+
+    def open_page(shared=(), lanes=LANES, prompt="Why?", chat=(), url=server.url, login=None):
+        stored = {
+            "compare": {"prompt": prompt, "shared": SHARED | dict(shared), "lanes": lanes},
+            "chat": {"settings": {"max_new_tokens": 12, "ignore_eos": True, **dict(chat)}},
+        }
+        items = [
+            {"name": f"decoding-lab-{name}", "value": json.dumps({"format": 1, **value})}
+            for name, value in stored.items()
+        ]
+        state = {"cookies": [], "origins": [{"origin": url.rstrip("/"), "localStorage": items}]}
+        context = browser.new_context(storage_state=state, viewport={"width": 1400, "height": 900})
+        contexts.append(context)
+        local = (url, "blob:", "data:", "file:")
+        context.on("request", lambda r: r.url.startswith(local) or problems.append(r.url))
+        context.on("weberror", lambda error: problems.append(str(error.error)))
+        if login:
+            context.request.post(f"{url}login", form=login)
+        visitor = Visitor(context.new_page())
+        visitor.page.goto(url)
+        expect(visitor.button("Run")).to_be_enabled()
+        return visitor
+
+    yield open_page
+    for context in contexts:
+        context.close()
+    assert problems == []

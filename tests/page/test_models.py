@@ -1,0 +1,66 @@
+import weakref
+
+from playwright.sync_api import expect
+
+from decoding_lab.access import Access
+from tests.oracles import runner_of
+from tests.page.conftest import LANES
+from tests.serving import lab_of, serve
+
+
+def load(visitor):
+    visitor.button("Load").click()
+    expect(visitor.button("Load")).to_be_enabled()
+
+
+def test_another_model_loads_while_a_pinned_lane_stays(visit, base, draft):
+    with serve({"base_model": base}) as server:
+        old = weakref.ref(runner_of(lab_of(server)))
+        visitor = visit(lanes=LANES[:2], url=server.url)
+        page = visitor.page
+        visitor.run()
+        visitor.button("Pin lane 1").click()
+        before = visitor.texts()[0]
+
+        visitor.tab("Models")
+        page.get_by_label("base_model", exact=True).fill(f"{base}/missing")
+        load(visitor)
+        expect(visitor.alert).to_contain_text("missing")
+        assert old() is runner_of(lab_of(server))
+
+        page.get_by_label("base_model", exact=True).fill(draft)
+        page.get_by_label("draft_base_model").fill(base)
+        load(visitor)
+        expect(page.locator("#models .facts")).to_contain_text("The draft fits")
+        expect(page.locator("#loaded-model")).to_contain_text(f"{draft} (float32) with")
+        assert old() is None
+
+        visitor.tab("Compare")
+        visitor.run()
+        expect(visitor.lanes.nth(2)).to_contain_text(f"model {base} (float32)")
+        assert visitor.texts()[2] == before != visitor.texts()[0]
+        page.context.close()
+
+
+def test_strangers_log_in_and_pick_from_a_list(visit, base, draft):
+    access = Access(is_public=True, listed=[base, draft])
+    with serve({"base_model": base}, access, logins=[("ada", "secret")]) as server:
+        visitor = visit(url=server.url, login={"username": "ada", "password": "secret"})
+        visitor.tab("Models")
+        choice = visitor.page.get_by_label("base_model", exact=True)
+        expect(choice.locator("option")).to_have_text([base, draft])
+        expect(visitor.page.locator("#models input[type=text]")).to_have_count(0)
+        choice.evaluate("list => list.append(new Option('/etc'))")
+        choice.select_option("/etc")
+        load(visitor)
+        expect(visitor.alert).to_contain_text("not among the models")
+        choice.select_option(draft)
+        load(visitor)
+        assert lab_of(server).model["base_model"] == draft
+
+        visitor.page.context.clear_cookies()
+        for route in ("queue/join", "component_server"):
+            assert (
+                visitor.page.request.post(f"{server.url}gradio_api/{route}", data={}).status == 401
+            )
+        visitor.page.context.close()

@@ -1,0 +1,179 @@
+"""The server, without a browser."""
+
+import json
+import multiprocessing
+import os
+import pickle
+import signal
+import socket
+import subprocess
+import sys
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from decoding_lab import Lab, LabError
+from decoding_lab import host as host_module
+from decoding_lab.access import Access
+from decoding_lab.cli import run
+from decoding_lab.host import Host
+from decoding_lab.model_settings import ModelSettings
+from decoding_lab.page import answers, catalog
+from decoding_lab.page.loading import chosen_flags
+from decoding_lab.page.markdown import render
+from decoding_lab.settings import Request
+from models.hardware import Hardware
+from tests.conftest import MODES
+from tests.serving import free_port, slow_down, wait_until
+from tests.tiny import save_model
+
+ROOT = Path(__file__).parents[1]
+
+
+def test_a_busy_port_is_named_before_any_model_loads(capsys):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        assert run(["serve", "--port", str(port), "--base_model", "/missing"]) == 2
+    assert f"port {port}: Address already in use" in capsys.readouterr().err
+
+
+def test_the_app_runs_as_a_space_and_ends_on_sigterm(base):
+    port = free_port()
+    space = {
+        "SPACE_ID": "someone/decoding-lab",
+        "GRADIO_SERVER_PORT": str(port),
+        "GRADIO_SSR_MODE": "true",
+        "DECODING_LAB_BASE_MODEL": base,
+        "DECODING_LAB_TEMPERATURE": "0.7",
+    }
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    with subprocess.Popen(
+        [sys.executable, ROOT / "app.py"], env=os.environ | space, **options
+    ) as app:
+        try:
+            assert app.stdout.readline().startswith(f"Loaded {base}")
+            assert app.stdout.readline() == f"Serving on http://127.0.0.1:{port}/\n"
+            url = f"http://127.0.0.1:{port}"
+            components = json.load(urllib.request.urlopen(f"{url}/config"))["components"]
+            tab = next(c["id"] for c in components if c["props"].get("elem_id") == "compare")
+            question = json.dumps({"name": "catalog", "argument": None})
+            body = {"session_hash": "x", "component_id": tab, "fn_name": "ask", "data": question}
+            request = urllib.request.Request(
+                f"{url}/gradio_api/component_server",
+                json.dumps(body).encode(),
+                {"Content-Type": "application/json"},
+            )
+            offered = json.loads(json.load(urllib.request.urlopen(request)))["answer"]
+            assert (offered["defaults"]["temperature"], offered["flag_controls"]) == (0.7, [])
+        finally:
+            app.send_signal(signal.SIGTERM)
+        assert (app.stdout.read(), app.wait(20)) == ("", 0)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="ZeroGPU forks on Linux")
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_comparison_runs_in_a_forked_worker(lab):
+    host, fork = Host(lab, {}), multiprocessing.get_context("fork")
+    lanes = [{"prompt": "Why?", "seed": 1, "max_new_tokens": 20, **m} for m in MODES.values()]
+    expected = [lab.generate(**lane)["token_ids"] for lane in lanes]
+    arguments, updates = fork.Queue(), fork.Queue()
+
+    def worker():
+        for update in answers.run_lanes(host, *arguments.get()):
+            updates.put(pickle.dumps(update))
+        updates.put(None)
+
+    fork.Process(target=worker, daemon=True).start()
+    arguments.put((lanes, False))
+    tokens = [[] for _ in lanes]
+    while pickled := updates.get(timeout=60):
+        for lane, change in pickle.loads(pickled) or ():
+            tokens[lane] += change["token_ids"]
+    assert tokens == expected
+
+
+def test_updates_are_coalesced_and_never_hold_the_model_up(lab):
+    lane = {"prompt": "Why?", "max_new_tokens": 400, "ignore_eos": True}
+    host = Host(lab, {})
+    updates = answers.run_lanes(host, [lane], False)
+    first = next(filter(None, updates))
+    wait_until(lambda: not host._borrowers.total())
+    changes = [change for update in (first, *updates) for _, change in update or ()]
+    assert len(changes) <= 2
+    assert sum(len(change["tokens"]) for change in changes) == 400
+
+
+@pytest.mark.parametrize(
+    ("is_public", "headers", "may_name_any"),
+    [
+        (False, {"host": "127.0.0.1:7860"}, True),
+        (False, {"host": "[::1]:7860"}, True),
+        (False, {"host": "rebound.example:7860"}, False),
+        (False, {"host": "localhost", "x-forwarded-for": "192.0.2.1"}, False),
+        (True, {"host": "localhost"}, False),
+    ],
+)
+def test_only_local_visitors_name_models(is_public, headers, may_name_any):
+    listed = Access(is_public, ["a/b"]).loadable(SimpleNamespace(headers=headers))
+    assert listed == (None if may_name_any else ["a/b"])
+
+
+def test_the_page_cannot_grant_trust():
+    operator = ModelSettings(base_model="a/b", trust_remote_code=True)
+    assert chosen_flags(operator, {"base_model": "a/b"}, None).trust_remote_code
+    assert not chosen_flags(operator, {"base_model": "c/d"}, None).trust_remote_code
+    with pytest.raises(LabError, match="trust_remote_code cannot be set"):
+        chosen_flags(operator, {"trust_remote_code": True}, None)
+    with pytest.raises(LabError, match="/etc is not among"):
+        chosen_flags(operator, {"base_model": "a/b", "draft_base_model": "/etc"}, ["a/b"])
+
+
+@pytest.mark.parametrize("has_room_for_both", [True, False])
+def test_the_old_model_serves_after_a_failed_load(base, tmp_path, monkeypatch, has_room_for_both):
+    host = Host(Lab(base_model=base), {})
+    setup = host.check(ModelSettings(base_model=save_model(tmp_path)))
+    (tmp_path / "model.safetensors").write_bytes(b"damaged")
+    if not has_room_for_both:
+        monkeypatch.setattr(Hardware, "free_bytes", lambda self: setup.weight_bytes)
+    stages = []
+    with pytest.raises(LabError, match="Could not load"):
+        host.replace(setup, stages.append)
+    assert ("That failed. Loading the old model again" not in stages) == has_room_for_both
+    with host.borrow() as lab:
+        assert lab.generate("Why?", max_new_tokens=2)["model"]["base_model"] == base
+
+
+@pytest.mark.parametrize(("grace", "length", "ending"), [(60, 50, "length"), (0.1, 500, "error")])
+def test_a_load_waits_for_answers_or_ends_them(base, draft, monkeypatch, grace, length, ending):
+    monkeypatch.setattr(host_module, "GRACE_SECONDS", grace)
+    host = Host(Lab(base_model=base), {})
+    setup = host.check(ModelSettings(base_model=draft))
+    with host.borrow() as lab:
+        passes = slow_down(lab, monkeypatch)
+
+    def answer():
+        with host.borrow() as lab:
+            return lab.generate("Why?", max_new_tokens=length, ignore_eos=True)
+
+    with ThreadPoolExecutor() as pool:
+        running = pool.submit(answer)
+        wait_until(lambda: passes)
+        assert host.replace(setup, print)["base_model"] == draft
+        assert running.result()["finish_reason"] == ending
+
+
+def test_every_example_is_a_valid_request():
+    for examples in json.loads(catalog.EXAMPLES.read_bytes()).values():
+        for example in examples:
+            requests = [
+                Request(prompt=example["prompt"], **example["shared"] | lane)
+                for lane in example["lanes"]
+            ]
+            assert 2 <= len({request.model_dump_json() for request in requests}) <= 4
+
+
+def test_markdown_hides_nothing():
+    assert render("[1]: Smith\n<!-- a -->") == "<p>[1]: Smith<br>\n&lt;!-- a --&gt;</p>\n"
