@@ -9,7 +9,7 @@ from decoding import speculative, standard
 from decoding.answer import Answer, Clock
 from decoding.costs import Costs
 from decoding.draft_length import CostLength, DraftLength, HeuristicLength
-from decoding.drafters import CopyFirstDrafter, Drafter, LookupDrafter, ModelDrafter
+from decoding.drafters import Drafter, LookupDrafter, ModelDrafter
 from decoding.engine import Engine, Job, OpenContext
 from decoding.guidance import GuidedScorer
 from decoding.protocol import Runner
@@ -101,8 +101,6 @@ class Decoder:
             assert self.draft is not None
             draft = scorer(self.draft, speculation.lora_scale)
             drafter = ModelDrafter(draft, answer.sampler, self.target.vocab_size, speculation.reach)
-            if isinstance(length, CostLength):
-                drafter = CopyFirstDrafter(task.prompt, drafter)
         yield from speculative.decode(
             target, answer, drafter, length, RULES[speculation.verification]
         )

@@ -10,7 +10,7 @@ from decoding.protocol import Logits
 from decoding.sampling import Distribution, Sampler
 from decoding.scoring import Scorer, Steps, log_normaliser
 
-LONG_MATCH, LONGEST_MATCH = 4, 16
+LONGEST_MATCH = 16
 
 
 @dataclass(frozen=True)
@@ -63,8 +63,7 @@ class ModelDrafter:
 class LookupDrafter:
     """Finds the longest earlier match of the text's end, and proposes what followed it."""
 
-    def __init__(self, prompt: Sequence[int], shortest_match: int = 1) -> None:
-        self._shortest_match = shortest_match
+    def __init__(self, prompt: Sequence[int]) -> None:
         self._prompt = np.array(prompt, dtype=np.int64)
 
     def prepare(self, answer: Sequence[int]) -> Steps[None]:
@@ -85,20 +84,5 @@ class LookupDrafter:
             if not len(longer):
                 break
             followers, matched = longer, matched + 1
-        if matched < self._shortest_match:
-            return None
-        return Proposal(int(text[followers[-1]]), matched**2 / (matched**2 + 6))
-
-
-class CopyFirstDrafter:
-    """Copies where the context offers a long match, which is free, and asks the model elsewhere."""
-
-    def __init__(self, prompt: Sequence[int], model: Drafter) -> None:
-        self._lookup = LookupDrafter(prompt, LONG_MATCH)
-        self._model = model
-
-    def prepare(self, answer: Sequence[int]) -> Steps[None]:
-        return self._model.prepare(answer)
-
-    def propose(self, answer: Sequence[int]) -> Steps[Proposal | None]:
-        return (yield from self._lookup.propose(answer)) or (yield from self._model.propose(answer))
+        # As measured on chat answers: even a long match often ends at its next token.
+        return Proposal(int(text[followers[-1]]), 0.9 * matched**2 / (matched**2 + 5))

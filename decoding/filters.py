@@ -48,7 +48,7 @@ def min_p(probabilities: Probabilities, share: float) -> Places:
 
 
 def typical_p(probabilities: Probabilities, mass: float) -> Places:
-    """Tokens whose surprise is nearest the entropy, until they hold `mass` (Meister et al. 2022)."""
+    """Tokens with a surprise nearest the entropy, until they hold `mass` (Meister et al. 2022)."""
     surprise = -np.log(np.maximum(probabilities, np.finfo(np.float64).tiny))
     distance = np.abs(surprise - (probabilities * surprise).sum())
     last = _until_mass(np.argsort(distance), probabilities, mass)[-1]

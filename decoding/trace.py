@@ -105,7 +105,7 @@ def explain(
         strict=True,
     )
     chosen, *candidates = (Candidate(*values) for values in columns)
-    # einsum, as `dot` would wake the threads of numpy's BLAS, which then spin on the kernels' cores.
+    # einsum, as `dot` would wake numpy's BLAS threads, which then spin on the kernels' cores.
     entropy = float(np.log(total) - np.einsum("i,i", weights, shifted) / total)
     return Explanation(
         chosen, candidates[: len(top)], candidates[len(top) :], entropy, runner_up, margin

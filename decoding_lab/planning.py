@@ -48,7 +48,7 @@ def make_plan(request: Request, setup: Setup, loaded: Loaded | None = None) -> P
     prefix = request.prefix_token_ids or []
     if len(prefix) > max_tokens:
         raise LabError(
-            f"prefix_token_ids has {len(prefix)} tokens, but the answer may have only {max_tokens}. "
+            f"prefix_token_ids has {len(prefix)} tokens, and the answer may have {max_tokens}. "
             "Shorten it, or raise max_new_tokens."
         )
     sampling = {field.name: getattr(request, field.name) for field in fields(Sampling)}
@@ -166,8 +166,8 @@ def _check_length(what: str, length: int, setup: Setup) -> int:
         raise LabError(f"The {what} has no tokens in this model's tokenizer. Write more.")
     if length >= setup.target.context_limit:
         raise LabError(
-            f"The {what} takes {length:,} tokens, and the context of {setup.flags.base_model} holds "
-            f"{setup.target.context_limit:,}, answer included. Shorten it."
+            f"The {what} takes {length:,} tokens, and the context of {setup.flags.base_model} "
+            f"holds {setup.target.context_limit:,}, answer included. Shorten it."
         )
     return length
 

@@ -98,7 +98,7 @@ class Settings(Definitions):
     draft_schedule: Literal["cost", "heuristic"] | None = _setting(
         None,
         "Speculation",
-        "How the length adapts: by measured cost, or by the last round (the default for rejection).",
+        "How the length adapts: by measured cost, or by the last round (rejection's default).",
     )
     verification: Literal["coupled", "rejection"] = _setting(
         "coupled", "Speculation", "coupled keeps the very same text; rejection, the distribution."

@@ -28,7 +28,7 @@ class PassAttention(Protocol):
         scaling: float,
         window: int,
     ) -> torch.Tensor:
-        """Takes [1, head, row, head_dim], stores keys and values, gives [1, row, head, head_dim]."""
+        """Takes [1, head, row, head_dim], caches key and value, gives [1, row, head, head_dim]."""
 
 
 def _attend_in_transformers(

@@ -79,7 +79,7 @@ class Checkpoint:
         return next((limit for limit in stated if limit and limit > 0), UNSTATED_CONTEXT)
 
     def check_drafts_for(self, target: "Checkpoint") -> None:
-        """Heads may differ in size and added tokens may differ, but an id must mean the same text."""
+        """Head sizes and added tokens may differ, but an id must mean the same text."""
         ours, theirs = (
             {i: t for t, i in tokenizer.get_vocab().items() if i not in added}
             for tokenizer in (self.tokenizer, target.tokenizer)
@@ -88,7 +88,7 @@ class Checkpoint:
         for index in sorted(ours.keys() & theirs.keys()):
             if ours[index] != theirs[index]:
                 raise LabError(
-                    f"The draft {self.spec.base} has another tokenizer than {target.spec.base}: token "
-                    f"{index} is {ours[index]!r} in one and {theirs[index]!r} in the other. Choose a "
-                    "draft of the same family, or none, and speculate by lookup."
+                    f"The draft {self.spec.base} has another tokenizer than {target.spec.base}: "
+                    f"token {index} is {ours[index]!r} in one and {theirs[index]!r} in the other. "
+                    "Choose a draft of the same family, or none, and speculate by lookup."
                 )

@@ -55,9 +55,9 @@ class Loader:
         )
         self._is_quantized = bool(spec.bits or getattr(config, "quantization_config", None))
         self._kernels: Target | None = None
-        if hardware.kind == "cpu" and self._is_general and not self._is_quantized:
-            if KVLayout.of(config, torch.float32).head_dim % 4 == 0:  # attention works in fours
-                self._kernels = kernel_target()
+        is_packable = hardware.kind == "cpu" and self._is_general and not self._is_quantized
+        if is_packable and KVLayout.of(config, torch.float32).head_dim % 4 == 0:  # attends in fours
+            self._kernels = kernel_target()
         self.dtype = self._choose_dtype()
         if self._kernels and not matches_torch(self._kernels, self.dtype):
             self._kernels = None

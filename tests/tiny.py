@@ -59,7 +59,7 @@ def make_tokenizer(template=TEMPLATE, shuffled=False):
 
 
 def make_model(architecture="llama", seed=0, noise=0.0, **changes):
-    """`noise` moves the weights a little, which makes a draft that is often but not always right."""
+    """`noise` moves the weights a little, for a draft that is often but not always right."""
     config = AutoConfig.for_model(architecture, **SHAPE | ARCHITECTURES[architecture] | changes)
     torch.manual_seed(seed)
     model = AutoModelForCausalLM.from_config(config).eval()

@@ -18,7 +18,7 @@ class Timing:
 
     @classmethod
     def of(cls, tokens: list[int], started: float, arrivals: Sequence[float]) -> "Timing":
-        """From when each token arrived. Any that came with the first are not counted as after it."""
+        """From when each token arrived. Any that came with the first do not count as later."""
         later = sum(arrival > arrivals[0] for arrival in arrivals)
         speed = later / (arrivals[-1] - arrivals[0]) if later else None
         return cls(tokens, arrivals[0] - started, speed)

@@ -70,7 +70,8 @@ def print_report(results: dict[str, Any]) -> None:
         console.print(pairs)
     console.print(
         f"Peak memory, loading included: {memory['peak_bytes'] / GB:.2f} GB, for "
-        f"{memory['weight_bytes'] / GB:.2f} GB of weights and {memory['kv_bytes'] / GB:.2f} GB of KV."
+        f"{memory['weight_bytes'] / GB:.2f} GB of weights and "
+        f"{memory['kv_bytes'] / GB:.2f} GB of KV."
     )
     if share := summary["share_of_bandwidth"]:
         console.print(

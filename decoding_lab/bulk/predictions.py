@@ -20,7 +20,7 @@ def _dump(value: Any, indent: int | None = None) -> bytes:
 
 
 class Predictions:
-    """`.jsonl` has a record a line. `.json` lists inputs and outputs, with the settings beside it."""
+    """`.jsonl` has a record a line. `.json` lists inputs and outputs, with settings beside it."""
 
     def __init__(self, path: Path, data_file: Path, overwrite: bool) -> None:
         self.path = path

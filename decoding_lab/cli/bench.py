@@ -53,8 +53,8 @@ def bench(
     the modes that use them.
 
     Args:
-        data_file: A JSONL file with a prompt (or turns) and a category in each row. By default, four
-            prompts of our own.
+        data_file: A JSONL file with a prompt (or turns) and a category in each row. By default,
+            four prompts of our own.
         per_category: How many prompts to take from each category.
         repeats: How often to run each prompt.
         modes: What to time beside plain, or none.

@@ -82,7 +82,7 @@ def _failure(error: Exception) -> str:
 def deliver(call: str, start: Callable[[], Updates]) -> Iterator[dict[str, Any]]:
     """Values for the tab's component. An update of None only lets Gradio notice a Stop.
 
-    The browser may skip a value, so each holds the last few messages; Gradio sends only what is new.
+    The browser may skip a value, so each holds the last few messages; Gradio sends what is new.
     """
     recent: dict[str, str] = {}
     numbers = count()

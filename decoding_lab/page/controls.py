@@ -39,7 +39,7 @@ def _controls(group: type[Definitions]) -> dict[str, dict[str, Any]]:
         controls[name] = {
             "name": name,
             "help": field["description"],
-            "kind": "number" if "enum" in schema else KINDS.get(schema["type"], "number"),
+            "kind": "short" if "enum" in schema else KINDS.get(schema["type"], "short"),
             "choices": schema.get("enum"),
             "needs": NEEDS.get(name, []),
         }
@@ -50,7 +50,8 @@ def setting_controls() -> list[dict[str, Any]]:
     controls = _controls(Settings)
     controls["stop"]["kind"] = "lines"
     controls["stop"]["help"] += r" One on each line; \n is a line break."
-    return [{**control, "group": group_of(name)} for name, control in controls.items()]
+    names = sorted(controls, key=lambda name: group_of(name) not in ("Guidance", "Speculation"))
+    return [{**controls[name], "group": group_of(name)} for name in names]
 
 
 def flag_controls(listed: Sequence[str] | None) -> list[dict[str, Any]]:

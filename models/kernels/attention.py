@@ -1,6 +1,6 @@
 """Causal attention for the rows of a pass, each over its own context's keys and values.
 
-`places` has a row of int64 for each token: its slot's address, the slot's capacity, and its position.
+`places` has a row of int64 for each token: its slot's address and capacity, and its position.
 A slot is laid out [layer, key or value, head, position, head_dim].
 """
 

@@ -44,8 +44,9 @@ def server(base, draft):
 
 
 class Visitor:
-    def __init__(self, page):
+    def __init__(self, page, folder):
         self.page = page
+        self._file = folder / "opened.json"
         self.lanes = page.locator(".lane")
         self.alert = page.locator(".alert:visible")
         self.prompt = page.get_by_label("Prompt", exact=True)
@@ -74,13 +75,13 @@ class Visitor:
             self.button(name).click()
         return Path(download.value.path())
 
-    def open(self, content, name="comparison.json"):
-        file = {"name": name, "mimeType": "application/json", "buffer": content}
-        self.page.locator("#compare input[type=file]").set_input_files(file)
+    def open(self, content):
+        self._file.write_bytes(content)
+        self.page.locator("#compare input[type=file]").set_input_files(self._file)
 
 
 @pytest.fixture
-def visit(browser, server):
+def visit(browser, server, tmp_path):
     """Opens the page with the given settings remembered. No test may see a script error, or a
     request to another host."""
     contexts, problems = [], []
@@ -102,7 +103,7 @@ def visit(browser, server):
         context.on("weberror", lambda error: problems.append(str(error.error)))
         if login:
             context.request.post(f"{url}login", form=login)
-        visitor = Visitor(context.new_page())
+        visitor = Visitor(context.new_page(), tmp_path)
         visitor.page.goto(url)
         expect(visitor.button("Run")).to_be_enabled()
         return visitor

@@ -63,9 +63,9 @@ def test_old_turns_go_when_the_context_fills(visit):
     visitor.tab("Chat")
     for letter in "ab":
         say(visitor, letter * 180)
-    expect(visitor.page.locator(".divider")).to_have_count(0)
+    expect(visitor.page.locator(".log .divider")).to_have_count(0)
     say(visitor, "c" * 180)
-    expect(visitor.page.locator(".divider")).to_contain_text("no longer sees the first 2 messages")
+    expect(visitor.page.locator(".log")).to_contain_text("no longer sees the first 2 messages")
     say(visitor, "d" * 600)
     expect(visitor.alert).to_contain_text("holds 512")
     expect(visitor.page.get_by_label("Message", exact=True)).to_have_value("d" * 600)

@@ -1,3 +1,4 @@
+import math
 import re
 
 import numpy as np
@@ -56,7 +57,7 @@ def test_lanes_show_the_engines_answers_and_explain_them(visit, lab):
     )
     expect(lanes.nth(2).locator("del:visible").first).to_be_visible()
     page.get_by_label("Colour by").select_option("probability")
-    sure = sum(np.exp(token["logprob"]) > 0.8 for token in records[0]["tokens"])
+    sure = sum(math.exp(token["logprob"]) > 0.8 for token in records[0]["tokens"])
     expect(lanes.first.locator(".token.level-0")).to_have_count(sure)
     page.get_by_label("Colour by").select_option("entropy")
     expect(page.get_by_label("Legend")).to_contain_text("nats")

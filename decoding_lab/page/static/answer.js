@@ -4,7 +4,7 @@ import { h, replace } from "./dom.js";
 import { percent, visible } from "./figures.js";
 
 export function createAnswer(onSelect) {
-  let record, colouring;
+  let record, colouring, wasGrowing;
   let spans = [];
   let selected = -1;
   const element = h("div", { class: "answer", tabindex: 0, role: "group" });
@@ -56,6 +56,8 @@ export function createAnswer(onSelect) {
       else replace(element, record?.text);
       if (record?.tokens && record.finish_reason === "stop") dimWhatTheTextLeavesOut();
       if (follows) element.scrollTop = element.scrollHeight;
+      else if (wasGrowing && !isGrowing && selectedAt < 0) element.scrollTop = 0;
+      wasGrowing = isGrowing;
       flag("parts", partsAt);
       flag("selected", selectedAt);
       if (selectedAt !== selected) spans[selectedAt]?.scrollIntoView({ block: "nearest" });

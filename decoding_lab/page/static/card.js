@@ -51,8 +51,10 @@ export function createCard(lane, onSelect) {
     const isCompared = record && reference && record !== reference;
     const partsAt = isCompared ? parting(record, reference) : -1;
     const isSame = isCompared && record.finish_reason && same(record.token_ids, reference.token_ids);
+    const seed = isCompared && record.settings.seed === reference.settings.seed ? null : record?.settings.seed;
     answer.show(record, colouring, partsAt, selectedAt);
-    showComparison([partsAt, isSame, Boolean(record?.tokens)], () => [
+    showComparison([partsAt, isSame, Boolean(record?.tokens), seed], () => [
+      seed != null && h("span", { class: "muted" }, `Seed ${seed}`),
       partsAt >= 0 && button(`Leaves lane 1 at token ${partsAt + 1}`, () => onSelect(partsAt), { class: "link", disabled: !record.tokens }),
       isSame && h("span", { class: "agrees" }, "✓ Same tokens as lane 1"),
     ]);

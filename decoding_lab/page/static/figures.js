@@ -8,7 +8,7 @@ const HARMLESS = /^(speculative_sampling|draft|top_logprobs|max_new_tokens|stop|
 export const same = (one, other) => JSON.stringify(one) === JSON.stringify(other);
 export const question = (record) => record.prompt ?? record.messages?.at(-1)?.content ?? "";
 export const percent = (share) =>
-  share > 0 && share < 0.001 ? "<0.1%" : `${(share * 100).toFixed(share > 0 && share < 0.1 ? 1 : 0)}%`;
+  share > 0 && share < 0.001 ? "<0.1%" : `${(share * 100).toFixed(share > 0 && share < 0.0995 ? 1 : 0)}%`;
 export const visible = (text) => text.replaceAll(" ", "␣").replaceAll("\n", "↵").replaceAll("\t", "⇥") || "∅";
 export const speed = (record) => record?.stats.tokens_per_second ?? null;
 export const acceptance = ({ stats }) => (stats.drafted ? stats.accepted / stats.drafted : null);

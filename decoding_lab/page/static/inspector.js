@@ -46,7 +46,7 @@ function distribution({ number, record, branch }, index) {
 /** `side` is {number, record, branch}. At a parting, `firstSide` is the same for lane 1. */
 export function inspect(side, firstSide, index, onClose) {
   const reason = firstSide && `Lane ${side.number} leaves lane 1 here. ${partingReason(side.record, firstSide.record, index)}`;
-  const sides = firstSide?.record.tokens ? [firstSide, side] : [side];
+  const sides = firstSide && firstSide.record.tokens ? [firstSide, side] : [side];
   const help = "Model is before penalties and temperature; Final is the chance of being sampled.";
   return [
     button("Close", onClose, { class: "quiet close" }),
