@@ -30,12 +30,18 @@ class Answer:
         self._max_tokens = max_tokens
         self._is_last = is_last
         self._clock = clock
+        self.started = clock()
+        self.is_warm = False
         self._draft_length = 0
 
     @property
     def room(self) -> int:
         """How many more tokens may follow."""
         return 0 if self.finish_reason else self._max_tokens - len(self.tokens)
+
+    def start_warm(self) -> None:
+        """The prompt has been read, and the timing starts afresh."""
+        self.started, self.is_warm = self._clock(), True
 
     def begin_round(self, draft_length: int = 0) -> None:
         self.rounds += 1

@@ -8,15 +8,19 @@ import numpy as np
 SAMPLES = 15
 OPTIMISM = 0.1
 SHORTEST_SECONDS = 1e-9
-LEAST_WIDENING = 0.02  # of a pass, for each token past the longest draft measured
+LEAST_WIDENING = 0.02  # of a pass, for each context and each token past the longest draft measured
 FORGET_AFTER = 200  # checks; a length that once looked slow then gets another try
 
 
 class Costs:
-    """Times are kept relative to a pace that follows the machine's load and the context's length,
-    so that lengths measured at different moments stay comparable."""
+    """For passes with about so many `contexts`, as if each drafted the same length.
 
-    def __init__(self) -> None:
+    Times are kept relative to a pace that follows the machine's load and the context's length, so
+    that lengths measured at different moments stay comparable.
+    """
+
+    def __init__(self, contexts: int) -> None:
+        self._least_widening = min(LEAST_WIDENING * contexts, 1)
         self._pace = 1.0
         self._draft_steps: deque[float] = deque(maxlen=SAMPLES)
         self._checks: dict[int, deque[float]] = defaultdict(lambda: deque(maxlen=SAMPLES))
@@ -35,7 +39,7 @@ class Costs:
 
     def check(self, length: int) -> float:
         """Seconds for the target to check a draft of `length`."""
-        beyond = max(length - self._lengths[-1], 0) * LEAST_WIDENING
+        beyond = max(length - self._lengths[-1], 0) * self._least_widening
         return float(np.interp(length, self._lengths, self._curve)) * (1 + beyond) * self._pace
 
     def widening(self, length: int) -> float:
@@ -71,6 +75,16 @@ class Costs:
             hull.append(point)
         self._lengths = [length for length, _ in hull]
         self._curve = np.minimum.accumulate([seconds for _, seconds in hull[::-1]])[::-1].tolist()
+
+
+class CostsByLoad(dict[int, Costs]):
+    """A draft that pays alone may not pay in a full batch, whose passes have no rows to spare."""
+
+    def at(self, contexts: int) -> Costs:
+        load = 1 << max(contexts.bit_length() - 1, 0)
+        if load not in self:
+            self[load] = Costs(load)
+        return self[load]
 
 
 def _slope(left: tuple[int, float], right: tuple[int, float]) -> float:

@@ -1,9 +1,8 @@
 """How many tokens to draft in a round."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
-from decoding.answer import Clock
 from decoding.costs import Costs
 from decoding.drafters import Proposal
 
@@ -23,9 +22,6 @@ class DraftLength:
     def is_worth_checking(self, draft: Sequence[Proposal]) -> bool:
         """Asked after each draft step, about its token, which is the last of `draft`."""
         return True
-
-    def begin_check(self) -> None:
-        """The target's pass starts."""
 
     def end_round(self, draft: Sequence[Proposal], kept: int) -> None:
         """The target has kept the first `kept` tokens."""
@@ -81,12 +77,12 @@ class CostLength(DraftLength):
     MEMORY = 0.9
     FIRST_PROBE, LAST_PROBE = 4, 32  # rounds between probes, doubling while they fail
 
-    def __init__(self, costs: Costs, clock: Clock) -> None:
+    def __init__(self, current_costs: Callable[[], Costs], uses_model: bool) -> None:
         super().__init__(LONGEST_DRAFT)
-        self._costs = costs
-        self._clock = clock
+        self._current_costs = current_costs
+        self._costs = current_costs()
+        self._uses_model = uses_model
         self._acceptance = Acceptance()
-        self._started = 0.0
         self._steps = 0
         self._recent_tokens = self._recent_seconds = 0.0
         self._idle_rounds = 0
@@ -101,29 +97,26 @@ class CostLength(DraftLength):
         return chance > seconds * max(plain_rate, recent_rate)
 
     def wants_more(self, draft: Sequence[Proposal]) -> bool:
-        self._started = self._clock()
+        if (costs := self._current_costs()) is not self._costs:
+            self._costs, self._recent_tokens, self._recent_seconds = costs, 0.0, 0.0
         if not self._costs.is_known or len(draft) >= self._length:
             return False
         chance, seconds = self._acceptance.of_all(draft), self._costs.widening(len(draft) + 1)
-        if not (draft and draft[-1].is_copied):  # a copy is likely to go on, and costs nothing
+        if self._uses_model:  # a copy costs nothing, so it is judged once it is made
             chance *= self._acceptance.of_any
             seconds += self._costs.draft_step
         return self._is_probing(len(draft)) or self._pays(chance, seconds)
 
     def is_worth_checking(self, draft: Sequence[Proposal]) -> bool:
-        if not draft[-1].is_copied:
-            self._costs.record_draft_step(self._clock() - self._started)
-            self._steps += 1
+        self._steps += self._uses_model
         chance = self._acceptance.of_all(draft)
         return self._is_probing(len(draft) - 1) or self._pays(
             chance, self._costs.widening(len(draft))
         )
 
-    def begin_check(self) -> None:
-        self._started = self._clock()
-
     def end_round(self, draft: Sequence[Proposal], kept: int) -> None:
-        self._costs.record_check(len(draft), self._clock() - self._started)
+        if not self._costs.is_known:
+            return
         seconds = self._costs.check(len(draft)) + self._steps * self._costs.draft_step
         self._recent_tokens = self._recent_tokens * self.MEMORY + kept + 1
         self._recent_seconds = self._recent_seconds * self.MEMORY + seconds

@@ -7,85 +7,26 @@ import threading
 from collections import deque
 from collections.abc import Callable, Sequence
 
-import numpy as np
+from decoding.job import Job, Wanted
+from decoding.prefixes import KeptContexts, are_alike, best_source, common_length
+from decoding.protocol import Extension, LabError, Logits, Runner
 
-from decoding.protocol import Context, Extension, LabError, Logits, Runner
-from decoding.scoring import Steps
+WORTH_WAITING = 8  # tokens of a prefix that another job is about to compute
 
-OpenContext = Callable[[Runner, int, float], Context]
-
-
-class Job:
-    """A mode at work. `cache_tokens` is the most that its target contexts will hold."""
-
-    def __init__(self, mode: Callable[[OpenContext], Steps[None]], cache_tokens: int) -> None:
-        self.cache_tokens = cache_tokens
-        self.done = False
-        self.cancelled = False
-        self.error: Exception | None = None
-        self.had_company = False
-        self.wanted: list[_Wanted] = []
-        self._contexts: list[Context] = []
-        self._steps = mode(self._open)
-
-    def _open(self, runner: Runner, capacity: int, lora_scale: float) -> Context:
-        self._contexts.append(runner.open(capacity, lora_scale))
-        return self._contexts[-1]
-
-    def resume(self) -> None:
-        """Hand the mode the logits it asked for, and take its next request."""
-        try:
-            logits = [wanted.logits() for wanted in self.wanted]
-            extensions = self._steps.send(logits) if logits else next(self._steps)
-            self.wanted = [_Wanted(extension) for extension in extensions]
-        except StopIteration:
-            self.finish()
-        except Exception as error:
-            self.finish(error)
-        except BaseException:  # Ctrl-C, on whichever thread was advancing
-            self.cancelled = True
-            raise
-
-    def finish(self, error: Exception | None = None) -> None:
-        self.error = error
-        self._steps.close()
-        for context in self._contexts:
-            context.close()
-        self.wanted, self._contexts = [], []
-        self.done = True
-
-
-class _Wanted:
-    """An extension that may take several passes to serve."""
-
-    def __init__(self, extension: Extension) -> None:
-        self.context = extension.context
-        self.remaining = len(extension.tokens)
-        self._extension = extension
-        self._parts: list[Logits] = []
-
-    def piece(self, size: int) -> Extension:
-        tokens = self._extension.tokens[-self.remaining :][:size]
-        keep = self._extension.keep - (self.remaining - len(tokens))
-        return Extension(self.context, tokens, min(max(keep, 0), len(tokens)))
-
-    def receive(self, piece: Extension, logits: Logits) -> None:
-        self.remaining -= len(piece.tokens)
-        self._parts.append(logits)
-
-    def logits(self) -> Logits:
-        return self._parts[0] if len(self._parts) == 1 else np.concatenate(self._parts)
-
-
-Share = list[tuple[_Wanted, Extension]]
+Share = list[tuple[Wanted, Extension]]
+RunPass = Callable[[Runner, list[Extension]], list[Logits]]
 
 
 class Engine:
-    def __init__(self, runners: Sequence[Runner], cache_size: int, max_batch_size: int) -> None:
+    def __init__(
+        self, runners: Sequence[Runner], cache_size: int, max_batch_size: int, run: RunPass
+    ) -> None:
         """Earlier `runners` go first. Drafts come before the target, whose pass then serves all."""
         self.cache_size = cache_size
+        self.kept = KeptContexts()
         self._runners = runners
         self._max_batch_size = max_batch_size
+        self._run = run
         self._waiting: deque[Job] = deque()
         self._live: list[Job] = []
         self._turn = threading.Condition()
@@ -96,27 +37,35 @@ class Engine:
     def cache_in_use(self) -> int:
         return sum(job.cache_tokens for job in self._live)
 
+    @property
+    def batch_size(self) -> int:
+        return len(self._live)
+
     def submit(self, job: Job) -> None:
         if job.cache_tokens > self.cache_size:
             raise LabError(f"{job.cache_tokens} tokens can never fit a cache of {self.cache_size}.")
         with self._turn:
             self._waiting.append(job)
-            if self._closed_because and not self._is_advancing:
-                self._sweep()
+            if self._closed_because:
+                self._sweep_if_idle()
 
     def cancel(self, job: Job) -> None:
         """The job ends now, or with the pass that is running."""
         with self._turn:
             job.cancelled = not job.done or job.cancelled
-            if not self._is_advancing:
-                self._sweep()
+            self._sweep_if_idle()
 
     def close(self, reason: str) -> None:
         """Every job, now and later, ends with `reason` as its error."""
         with self._turn:
             self._closed_because = reason
-            if not self._is_advancing:
-                self._sweep()
+            self._sweep_if_idle()
+
+    def forget(self) -> None:
+        """Drop the finished jobs' contexts, so that the next job starts cold."""
+        with self._turn:
+            self._turn.wait_for(lambda: not self._is_advancing)
+            self.kept.trim(0)
 
     def advance(self) -> None:
         """Run one pass, or wait for the one that another thread is running."""
@@ -127,19 +76,28 @@ class Engine:
             self._is_advancing = True
         try:
             self._admit()
+            self._copy_prefixes()
+            self.kept.trim(self.cache_size - self.cache_in_use)
             self._run_pass()
         finally:
             with self._turn:
-                self._sweep()
                 self._is_advancing = False
+                self._sweep_if_idle()
                 self._turn.notify_all()
 
-    def _sweep(self) -> None:
+    def _sweep_if_idle(self) -> None:
+        if self._is_advancing:
+            return
         for job in [*self._live, *self._waiting]:
             if job.cancelled and not job.done:
                 job.finish()
             elif self._closed_because and not job.done:
                 job.finish(LabError(self._closed_because))
+            if job.done and job.contexts:
+                self.kept.add(job.contexts, job.cache_tokens)
+                job.contexts = []
+                if job.error:  # perhaps for lack of memory
+                    self.kept.trim(0)
         self._live = [job for job in self._live if not job.done]
         self._waiting = deque(job for job in self._waiting if not job.done)
 
@@ -149,9 +107,40 @@ class Engine:
                 break
             self._live.append(self._waiting.popleft())
             self._live[-1].resume()
-        if len(self._live) + len(self._waiting) > 1:
-            for job in [*self._live, *self._waiting]:
-                job.had_company = True
+        if len(self._live) > 1 or (self._live and self._waiting):
+            with self._turn:
+                for job in [*self._live, *self._waiting]:
+                    job.had_company = True
+
+    def _copy_prefixes(self) -> None:
+        """A new context takes what is cached, or waits for another that will soon have more."""
+        for job, wanted in [(j, w) for j in self._live for w in j.wanted if w.is_new]:
+            if job.done:
+                continue
+            context, asked = wanted.context, wanted.extension
+            tokens = list(asked.tokens[: len(asked.tokens) - max(asked.keep, 1)])
+            sources = [*(c for other in self._live for c in other.contexts), *self.kept]
+            length, source = best_source(context, tokens, sources)
+            if any(
+                common_length(tokens, [*other.context.tokens, *other.piece(other.remaining).tokens])
+                >= length + WORTH_WAITING
+                for other in (w for j in self._live for w in j.wanted)
+                if not other.is_new
+                and other.remaining >= WORTH_WAITING
+                and are_alike(other.context, context)
+            ):
+                continue
+            wanted.is_new = False
+            if source is None:
+                continue
+            try:
+                context.copy(source, length)
+            except Exception as error:
+                job.finish(error)
+                continue
+            wanted.remaining -= length
+            if context is job.contexts[0]:
+                job.copied_tokens = length
 
     def _run_pass(self) -> None:
         for runner in self._runners:
@@ -165,7 +154,7 @@ class Engine:
             (job, wanted)
             for job in self._live
             for wanted in job.wanted
-            if wanted.remaining and wanted.context.runner is runner
+            if wanted.remaining and not wanted.is_new and wanted.context.runner is runner
         ]
         shares: dict[Job, Share] = {}
         room = runner.pass_tokens
@@ -179,7 +168,7 @@ class Engine:
     def _serve(self, runner: Runner, shares: dict[Job, Share]) -> None:
         pieces = [pair for share in shares.values() for pair in share]
         try:
-            results = runner.run([piece for _, piece in pieces])
+            results = self._run(runner, [piece for _, piece in pieces])
         except Exception as error:
             for job, share in shares.items():
                 if len(shares) == 1:

@@ -16,6 +16,14 @@ class LabError(Exception):
     """Something that cannot be done as asked. The message names the cause and the remedy."""
 
 
+@dataclass(frozen=True)
+class Variant:
+    """What, beside its tokens, decides a context's cache."""
+
+    lora_scale: float = 1.0
+    ntk_alpha: float = 1.0
+
+
 class Context(Protocol):
     """A token sequence, and what a model has cached about it."""
 
@@ -24,8 +32,17 @@ class Context(Protocol):
     @property
     def runner(self) -> Runner: ...
 
+    @property
+    def variant(self) -> Variant: ...
+
     def rewind(self, length: int) -> None:
-        """Forget all but the first `length` tokens."""
+        """Forget all but the first `length` tokens; or all, if their cache is gone."""
+
+    def can_copy(self, length: int) -> bool:
+        """Whether another context could start from this one's first `length` tokens."""
+
+    def copy(self, source: Context, length: int) -> None:
+        """Start, while empty, from the first `length` tokens of `source`."""
 
     def close(self) -> None:
         """Free the cache."""
@@ -47,7 +64,7 @@ class Runner(Protocol):
     can_rewind: bool
     pass_tokens: int  # the most tokens that a pass should take; longer input comes in pieces
 
-    def open(self, capacity: int, lora_scale: float = 1.0) -> Context:
+    def open(self, capacity: int, variant: Variant) -> Context:
         """An empty context with room for `capacity` tokens."""
 
     def run(self, extensions: Sequence[Extension]) -> list[Logits]:

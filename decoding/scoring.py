@@ -5,6 +5,7 @@ from typing import Protocol, TypeVar
 
 import numpy as np
 
+from decoding.prefixes import common_length
 from decoding.protocol import Context, Extension, Logits
 
 Result = TypeVar("Result")
@@ -50,17 +51,16 @@ class ContextScorer:
     def _readable(self, tokens: Sequence[int]) -> list[int]:
         """A draft may lack some of the target's tokens. It guesses on without them."""
         known = self._context.runner.vocab_size
+        if max(tokens, default=0) < known:
+            return list(tokens)
         return [token if token < known else 0 for token in tokens]
 
     def extension(self, answer: Sequence[int], count: int) -> Extension:
-        wanted = self._prompt + self._readable(answer)
-        cached = self._context.tokens
-        shared = min(len(cached), len(wanted) - count)
-        if cached[:shared] != wanted[:shared]:
-            shared = int(np.argmax(np.not_equal(cached[:shared], wanted[:shared])))
-        if shared < len(cached):
-            self._context.rewind(shared)
-        return Extension(self._context, wanted[shared:], count)
+        wanted, context = self._prompt + self._readable(answer), self._context
+        shared = min(common_length(context.tokens, wanted), len(wanted) - count)
+        if shared < len(context.tokens):
+            context.rewind(shared)
+        return Extension(context, wanted[len(context.tokens) :], count)
 
     def predict(self, answer: Sequence[int], count: int = 1) -> Steps[list[Prediction]]:
         (logits,) = yield [self.extension(answer, count)]

@@ -18,7 +18,6 @@ def decode(
         yield from sample_token(target, answer)
     while answer.room:
         draft = yield from _write_draft(answer, drafter, length, verify)
-        length.begin_check()
         guessed = [*answer.tokens, *(proposal.token for proposal in draft)]
         predictions = yield from target.predict(guessed, len(draft) + 1)
         kept = _settle(answer, draft, predictions, verify)

@@ -54,7 +54,6 @@ class _Generation:
         self._tokens: list[Token] = []
         self._reported = 0
         self._clock = loaded.decoder.clock
-        self._started = self._clock()
         self.job, self._answer = loaded.decoder.start(plan.task, self._text.add)
 
     @property
@@ -89,13 +88,17 @@ class _Generation:
         answer, stats = self._answer, record["stats"]
         sampled = traces[len(self._plan.task.prefix) :]
         ended = traces[-1].time if answer.finish_reason and traces else self._clock()
+        read = stats["prompt_tokens"] - 1
+        stats["cached_prompt_tokens"] = (
+            read if answer.is_warm else min(self.job.copied_tokens, read)
+        )
         stats["new_tokens"] = len(traces)
-        stats["seconds"] = ended - self._started
+        stats["seconds"] = ended - self._answer.started
         stats["target_passes"] = answer.rounds
         stats["drafted"], stats["accepted"] = answer.drafted, answer.accepted
         stats["shared_engine"] = self.job.had_company
         if sampled:
-            stats["first_token_seconds"] = sampled[0].time - self._started
+            stats["first_token_seconds"] = sampled[0].time - self._answer.started
             if span := sampled[-1].time - sampled[0].time:
                 stats["tokens_per_second"] = (len(sampled) - 1) / span
 
@@ -115,7 +118,7 @@ class _Generation:
             "runner_up": explanation.runner_up,
             "margin": explanation.margin,
             "origin": token.origin,
-            "seconds": token.time - self._started,
+            "seconds": token.time - self._answer.started,
             "round": token.round,
             "draft_length": token.draft_length,
             "rejected": [{"id": id_, "text": self._names[id_]} for id_ in token.rejected],

@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from decoding.protocol import LabError
@@ -52,7 +53,13 @@ class Lab:
 
         The last has a `finish_reason`. Closing the stream, or setting `cancel`, stops the model.
         """
-        plan = make_plan(parse(Request, {"prompt": prompt, **settings}), self._setup, self._loaded)
+        return self._open({"prompt": prompt, **settings}, cancel, starts_warm=False)
+
+    def _open(
+        self, request: Mapping[str, Any], cancel: threading.Event | None, starts_warm: bool
+    ) -> Stream:
+        plan = make_plan(parse(Request, request), self._setup, self._loaded)
+        plan = replace(plan, task=replace(plan.task, starts_warm=starts_warm))
         return stream_records(plan, self._setup.target, self._loaded, cancel)
 
     def compare(
@@ -102,12 +109,12 @@ def lane_requests(
 def open_lanes(
     lab: Lab, requests: Sequence[Mapping[str, Any]], cancel: threading.Event | None = None
 ) -> list[Stream]:
-    """Every lane is checked before any runs."""
+    """Every lane is checked before any runs. Each is timed from when its prompt has been read,
+    as the later ones find that prompt in the cache."""
     streams = []
     for number, request in enumerate(requests, 1):
         try:
-            parse(Request, request)
-            streams.append(lab.stream(cancel=cancel, **request))
+            streams.append(lab._open(request, cancel, starts_warm=len(requests) > 1))
         except LabError as error:
             raise LabError(f"Lane {number}: {error}" if len(requests) > 1 else error) from None
     return streams

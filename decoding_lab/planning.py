@@ -6,9 +6,9 @@ import secrets
 from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, Any
 
-from decoding.decoder import Guidance, Speculation, Task
-from decoding.protocol import LabError
+from decoding.protocol import LabError, Variant
 from decoding.sampling import Sampling
+from decoding.task import Guidance, Speculation, Task
 from decoding_lab.settings import Request, Settings
 from models.prompts import encode_chat, encode_text
 
@@ -59,7 +59,7 @@ def make_plan(request: Request, setup: Setup, loaded: Loaded | None = None) -> P
         guidance,
         _speculation(request, setup, longest, max_tokens, warnings),
         prefix,
-        request.lora_scale,
+        Variant(request.lora_scale),
         request.top_logprobs,
     )
     cache_size = loaded.decoder.engine.cache_size if loaded else setup.flags.cache_size
@@ -191,5 +191,5 @@ def _speculation(
         request.draft_schedule,
         request.verification,
         reach,
-        request.draft_lora_scale,
+        Variant(request.draft_lora_scale),
     )

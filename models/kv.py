@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from transformers import PreTrainedConfig
 
-from decoding.protocol import Extension, Logits, Runner
+from decoding.protocol import Context, Extension, Logits, Runner, Variant
 
 
 @dataclass(frozen=True)
@@ -42,11 +42,11 @@ class Slot:
     positions are written.
     """
 
-    def __init__(self, runner: Runner, layout: KVLayout, capacity: int, lora_scale: float) -> None:
+    def __init__(self, runner: Runner, layout: KVLayout, capacity: int, variant: Variant) -> None:
         self.runner = runner
         self.tokens: list[int] = []
         self.capacity = capacity
-        self.lora_scale = lora_scale
+        self.variant = variant
         self._layout = layout
         self._layers: dict[int, torch.Tensor] = {}
 
@@ -67,6 +67,17 @@ class Slot:
 
     def rewind(self, length: int) -> None:
         del self.tokens[length:]
+
+    def can_copy(self, length: int) -> bool:
+        return True
+
+    @torch.inference_mode()
+    def copy(self, source: Context, length: int) -> None:
+        other = cast(Slot, source)
+        blocks = [(self.layer(n, block.device), block) for n, block in other._layers.items()]
+        for ours, theirs in blocks or [(self.whole, other.whole)]:
+            ours[..., :length, :] = theirs[..., :length, :]
+        self.tokens = other.tokens[:length]
 
     def close(self) -> None:
         self.tokens, self._layers = [], {}
@@ -89,7 +100,7 @@ class Batch:
                 raise IndexError(f"{end} tokens do not fit a context of {slot.capacity}")
             self.tokens += extension.tokens
             self.positions += range(len(slot.tokens), end)
-            self.lora_scales += [slot.lora_scale] * len(extension.tokens)
+            self.lora_scales += [slot.variant.lora_scale] * len(extension.tokens)
             self.kept_rows += range(len(self.tokens) - extension.keep, len(self.tokens))
 
     def spans(self) -> Iterator[tuple[Slot, slice]]:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig, PreTrainedModel
 
-from decoding.protocol import Extension, LabError, Runner
+from decoding.protocol import Extension, LabError, Runner, Variant
 from models import hub
 from models.checkpoint import Checkpoint
 from models.hardware import Hardware
@@ -177,7 +177,7 @@ def _compute_in_float32(model: PreTrainedModel) -> None:
 
 def _warm_up(runner: Runner) -> None:
     """Compiles the kernels, and finds what cannot run now rather than in the first answer."""
-    context = runner.open(capacity=2)
+    context = runner.open(2, Variant())
     runner.run([Extension(context, [0, 0], keep=1)])
     context.close()
 

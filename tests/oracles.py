@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from decoding.protocol import Extension
+from decoding.protocol import Extension, Variant
 from decoding_lab.lab import lab_parts
 
 
@@ -48,7 +48,7 @@ def engine_of(lab):
 def our_logits(lab, tokens, widths=None, lora_scale=1.0):
     """Logits for every position, from passes of the given widths."""
     runner = runner_of(lab)
-    context, parts = runner.open(len(tokens), lora_scale), []
+    context, parts = runner.open(len(tokens), Variant(lora_scale)), []
     for width in widths or [len(tokens)]:
         piece = tokens[len(context.tokens) :][:width]
         parts += runner.run([Extension(context, piece, len(piece))])

@@ -6,19 +6,25 @@ from statistics import mean
 import numpy as np
 import pytest
 
-from decoding.decoder import Decoder, Speculation, Task
+from decoding.decoder import Decoder
 from decoding.sampling import Sampling
+from decoding.task import Speculation, Task
 
 SIZE = 500
+ONE_HOT = np.eye(SIZE, dtype=np.float32) * 7.5
 
 
 @dataclass
 class Context:
     runner: object
+    variant: object
     tokens: list = field(default_factory=list)
 
     def rewind(self, length):
         del self.tokens[length:]
+
+    def can_copy(self, length):
+        return False
 
     def close(self):
         pass
@@ -32,27 +38,31 @@ class Simulated:
     def __init__(self, clock, seconds, is_right):
         self.clock, self.seconds, self.is_right = clock, seconds, is_right
 
-    def open(self, capacity, lora_scale=1.0):
-        return Context(self)
+    def open(self, capacity, variant):
+        return Context(self, variant)
 
     def run(self, extensions):
-        (extension,) = extensions
-        self.clock[0] += self.seconds(len(extension.tokens))
+        self.clock[0] += self.seconds(sum(len(extension.tokens) for extension in extensions))
+        return list(map(self.extend, extensions))
+
+    def extend(self, extension):
         extension.context.tokens += extension.tokens
         end = len(extension.context.tokens)
         places = range(end - extension.keep, end)
         tokens = [place + 1 + (not self.is_right(place)) for place in places]
-        return [np.eye(SIZE, dtype=np.float32)[tokens] * 7.5]
+        return ONE_HOT[tokens]
 
 
-def simulate(is_right, length=-1, draft_seconds=0.1, pass_seconds=lambda rows: 1 + 0.03 * rows):
+def simulate(
+    is_right, length=-1, draft_seconds=0.1, pass_seconds=lambda rows: 1 + 0.03 * rows, jobs=1
+):
     clock = [0.0]
     target = Simulated(clock, pass_seconds, lambda place: True)
     draft = Simulated(clock, lambda rows: draft_seconds, is_right)
-    decoder = Decoder(target, draft, 1000, 1, clock=lambda: clock[0])
+    decoder = Decoder(target, draft, 1000 * jobs, jobs, clock=lambda: clock[0])
     speculation = Speculation("model", length, "cost", "coupled", reach=999)
     task = Task([0], 400, Sampling(temperature=0), speculation=speculation)
-    job, answer = decoder.start(task, lambda token: False)
+    *_, (job, answer) = (decoder.start(task, lambda token: False) for _ in range(jobs))
     while not job.done:
         decoder.engine.advance()
     assert (job.error, len(answer.tokens)) == (None, 400)
@@ -84,3 +94,11 @@ def test_the_adaptive_length_is_near_the_best_fixed_one(accuracy, free_rows):
     machine = {"pass_seconds": lambda rows: max(1, rows / free_rows)}
     best = min(simulate(is_right, length, **machine)[1] for length in range(1, 10))
     assert simulate(is_right, **machine)[1] < 1.1 * best
+
+
+def test_a_full_batch_drafts_less_than_one_job_alone():
+    is_right = (np.random.default_rng(0).random(500) < 0.7).__getitem__
+    machine = {"pass_seconds": lambda rows: max(1, rows / 6)}
+    alone, crowded = (simulate(is_right, jobs=jobs, **machine) for jobs in (1, 12))
+    assert mean(alone[0]) > 2 and mean(crowded[0]) < 0.5
+    assert crowded[1] < 1.1 * 400 * 12 / 6

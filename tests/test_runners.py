@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from decoding.protocol import Extension
+from decoding.protocol import Extension, Variant
 from decoding_lab import Lab, LabError
 from models.attention import TorchAttention
 from models.kernels.program import kernel_target
@@ -41,7 +41,7 @@ def test_logits_match_transformers_in_a_ragged_pass(tmp_path, architecture, eith
     expected = reference_logits(reference, TOKENS)
     np.testing.assert_allclose(our_logits(lab, TOKENS, WIDTHS), expected, atol=5e-4)
 
-    long, short = runner.open(99), runner.open(99)
+    long, short = runner.open(99, Variant()), runner.open(99, Variant())
     runner.run([Extension(long, TOKENS[:30] + [7] * 20, 0)])
     long.rewind(30)
     ours = runner.run([Extension(short, TOKENS[:3], 1), Extension(long, TOKENS[30:36], 4)])
@@ -130,7 +130,7 @@ def test_a_recurrent_model_decodes_but_is_refused_for_speculation(tmp_path, base
 def test_a_context_refuses_more_than_its_capacity(lab):
     runner = runner_of(lab)
     with pytest.raises(IndexError):
-        runner.run([Extension(runner.open(3), TOKENS[:4], 1)])
+        runner.run([Extension(runner.open(3, Variant()), TOKENS[:4], 1)])
 
 
 @pytest.mark.parametrize("architecture", PACKED)
@@ -138,7 +138,12 @@ def test_a_pass_never_reads_a_value_back_from_the_device(architecture):
     """Meta tensors have no values, so anything that would wait for a GPU raises."""
     model = make_model(architecture).to("meta")
     runner = GeneralRunner(model, VOCAB_SIZE, KVLayout.of(model.config, torch.float32), None, False)
-    batch = Batch([Extension(runner.open(20), TOKENS[:12], 2), Extension(runner.open(9), [5], 1)])
+    batch = Batch(
+        [
+            Extension(runner.open(20, Variant()), TOKENS[:12], 2),
+            Extension(runner.open(9, Variant()), [5], 1),
+        ]
+    )
     assert runner.forward(batch).shape == (3, VOCAB_SIZE)
 
 
@@ -147,7 +152,7 @@ def test_attention_without_a_mask_as_flash_needs_gives_the_same():
     query, key, value = (torch.randn(1, 2, 12, 16) for _ in range(3))
     outputs = []
     for insist_on_flash in (False, True):
-        slot = Slot(None, KVLayout(1, 2, 16, torch.float32), 12, 1.0)
+        slot = Slot(None, KVLayout(1, 2, 16, torch.float32), 12, Variant())
         attention = TorchAttention(Batch([Extension(slot, TOKENS[:12], 1)]), insist_on_flash)
         outputs.append(attention(0, query, key, value, 0.25, 5))
     torch.testing.assert_close(*outputs)

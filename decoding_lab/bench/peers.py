@@ -8,7 +8,7 @@ import torch
 from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
-from decoding.decoder import Task
+from decoding.task import Task
 from decoding_lab.bench.contenders import Timing
 from decoding_lab.model_setup import Setup
 from decoding_lab.planning import make_plan

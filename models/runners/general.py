@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from transformers import PreTrainedModel
 
-from decoding.protocol import Extension, Logits
+from decoding.protocol import Extension, Logits, Variant
 from models.attention import IMPLEMENTATION, KernelAttention, TorchAttention
 from models.kernels.compiler import Target
 from models.kv import Batch, KVLayout, Slot
@@ -51,8 +51,8 @@ class GeneralRunner:
         self._insist_on_flash = insist_on_flash
         self._lora_scales = TokenScales(model)
 
-    def open(self, capacity: int, lora_scale: float = 1.0) -> Slot:
-        return Slot(self, self._layout, capacity, lora_scale)
+    def open(self, capacity: int, variant: Variant) -> Slot:
+        return Slot(self, self._layout, capacity, variant)
 
     def run(self, extensions: Sequence[Extension]) -> list[Logits]:
         batch = Batch(extensions)

@@ -9,7 +9,7 @@ from peft.tuners import lora
 from torch import nn
 from transformers import PreTrainedModel
 
-from decoding.protocol import Extension, Logits
+from decoding.protocol import Extension, Logits, Variant
 from models.attention import NO_WINDOW, add_attention
 from models.kernels import rowwise
 from models.kernels.packed import PackedMatrix, aligned, new_rows, pad
@@ -126,8 +126,8 @@ class LeanRunner:
         self._all_rows, self._kept_rows = torch.arange(PASS_TOKENS), torch.arange(PASS_TOKENS)
         self._programs: dict[tuple[int, int], Program] = {}
 
-    def open(self, capacity: int, lora_scale: float = 1.0) -> Slot:
-        return Slot(self, self._layout, capacity, lora_scale)
+    def open(self, capacity: int, variant: Variant) -> Slot:
+        return Slot(self, self._layout, capacity, variant)
 
     def run(self, extensions: Sequence[Extension]) -> list[Logits]:
         batch = Batch(extensions)

@@ -1,5 +1,6 @@
 """Runs any causal model as transformers does, one context at a time."""
 
+import copy
 import inspect
 from collections.abc import Sequence
 from typing import Any, cast
@@ -9,7 +10,7 @@ import torch
 from transformers import DynamicCache, PreTrainedModel
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
-from decoding.protocol import Extension, Logits
+from decoding.protocol import Context, Extension, Logits, Variant
 from models.lora import TokenScales
 from models.runners import PASS_TOKENS
 
@@ -18,9 +19,9 @@ WHOLE_PROMPT = 1 << 30
 
 
 class PlainContext:
-    def __init__(self, runner: "PlainRunner", lora_scale: float) -> None:
+    def __init__(self, runner: "PlainRunner", variant: Variant) -> None:
         self.runner = runner
-        self.lora_scale = lora_scale
+        self.variant = variant
         self.tokens: list[int] = []
         self.cache: DynamicCache | None = None  # holds exactly `tokens`, or is rebuilt
 
@@ -30,6 +31,14 @@ class PlainContext:
         else:
             self.cache = None
         del self.tokens[length:]
+
+    def can_copy(self, length: int) -> bool:
+        return self.cache is not None and self.runner.can_rewind
+
+    def copy(self, source: Context, length: int) -> None:
+        self.tokens, self.cache = source.tokens[:], copy.deepcopy(cast(PlainContext, source).cache)
+        if length < len(self.tokens):
+            self.rewind(length)
 
     def close(self) -> None:
         self.tokens, self.cache = [], None
@@ -50,8 +59,8 @@ class PlainRunner:
         self.pass_tokens = PASS_TOKENS if self._has_cache and self.can_rewind else WHOLE_PROMPT
         self._lora_scales = TokenScales(model)
 
-    def open(self, capacity: int, lora_scale: float = 1.0) -> PlainContext:
-        return PlainContext(self, lora_scale)
+    def open(self, capacity: int, variant: Variant) -> PlainContext:
+        return PlainContext(self, variant)
 
     def _new_cache(self) -> DynamicCache:
         cache = DynamicCache(config=self._model.config)
@@ -97,7 +106,7 @@ class PlainRunner:
         if self.can_rewind:
             options["attention_mask"] = torch.ones(1, length, dtype=torch.long, device=device)
         options = {name: value for name, value in options.items() if name in self._parameters}
-        self._lora_scales.set([context.lora_scale], [0], device)
+        self._lora_scales.set([context.variant.lora_scale], [0], device)
         output = self._model(input_ids=torch.tensor([tokens], device=device), **options)
         logits: Logits = output.logits[0, -max(keep, 1) :].float().cpu().numpy()
         return logits

@@ -1,0 +1,55 @@
+"""A request, in tokens."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from decoding.guidance import GuidedScorer
+from decoding.job import OpenContext
+from decoding.protocol import Runner, Variant
+from decoding.sampling import Sampling
+from decoding.scoring import ContextScorer, Scorer
+
+
+@dataclass(frozen=True)
+class Guidance:
+    negative_prompt: Sequence[int]
+    scale: float
+
+
+@dataclass(frozen=True)
+class Speculation:
+    drafter: str
+    length: int  # 0 or less follows `schedule`
+    schedule: str
+    verification: str
+    reach: int  # the longest answer that fits the draft model's context
+    variant: Variant = field(default_factory=Variant)
+
+
+@dataclass(frozen=True)
+class Task:
+    prompt: Sequence[int]
+    max_tokens: int
+    sampling: Sampling
+    guidance: Guidance | None = None
+    speculation: Speculation | None = None
+    prefix: Sequence[int] = ()
+    variant: Variant = field(default_factory=Variant)
+    alternatives: int = 0
+    starts_warm: bool = False  # its timing starts once the prompt is read
+    most_cached: int = 1 << 40  # tokens in a context, where a window slides
+
+    @property
+    def prompts(self) -> list[Sequence[int]]:
+        return [self.prompt, self.guidance.negative_prompt] if self.guidance else [self.prompt]
+
+    @property
+    def cache_tokens(self) -> int:
+        return sum(min(len(prompt) + self.max_tokens, self.most_cached) for prompt in self.prompts)
+
+    def scorer(self, runner: Runner, variant: Variant, open_context: OpenContext) -> Scorer:
+        sides = [
+            ContextScorer(open_context(runner, len(prompt) + self.max_tokens, variant), prompt)
+            for prompt in self.prompts
+        ]
+        return GuidedScorer(sides[0], sides[1], self.guidance.scale) if self.guidance else sides[0]

@@ -1,0 +1,83 @@
+"""A prefix is computed once."""
+
+import pytest
+
+from decoding import prefixes
+from decoding_lab import Lab
+from tests.conftest import MODES
+from tests.oracles import engine_of
+from tests.test_engine import run_together, watch_passes
+from tests.tiny import make_model, save_adapter, save_model
+
+SHORT = {"max_new_tokens": 8, "ignore_eos": True, "seed": 1, "temperature": 1}
+SYSTEM = "You answer at length, and with care. " * 4
+
+
+def rows(passes):
+    return sum(len(extension.tokens) for extensions in passes for extension in extensions)
+
+
+def cold(lab, request):
+    engine_of(lab).forget()
+    record = lab.generate(**request)
+    assert record["stats"]["cached_prompt_tokens"] == 0
+    return record
+
+
+def test_a_later_request_copies_its_prefix_in_every_context(
+    base, draft, either_backend, monkeypatch
+):
+    lab = Lab(base_model=base, draft_base_model=draft, dtype="float32", only_cpu=True)
+    shared = {**SHORT, **MODES["both"], "system_prompt": SYSTEM, "negative_prompt": SYSTEM.upper()}
+    expected = cold(lab, {"prompt": "How?", **shared})
+    cold(lab, {"prompt": "Why?", **shared})
+    decoder_passes, run = [], engine_of(lab)._run
+    monkeypatch.setattr(engine_of(lab), "_run", lambda r, e: decoder_passes.append(e) or run(r, e))
+    record = lab.generate("How?", **shared)
+    assert record["token_ids"] == expected["token_ids"]
+    assert record["stats"]["cached_prompt_tokens"] == len(f".s:{SYSTEM}.u:")
+    assert max(len(e.tokens) for extensions in decoder_passes for e in extensions) < 10
+
+
+def test_jobs_that_start_together_compute_their_system_prompt_once(lab, monkeypatch):
+    requests = [{"prompt": f"{n}?", "system_prompt": SYSTEM, **SHORT} for n in range(8)]
+    alone = [cold(lab, request)["token_ids"] for request in requests]
+    engine_of(lab).forget()
+    passes = watch_passes(lab, monkeypatch)
+    assert [record["token_ids"] for record in run_together(lab, requests)] == alone
+    assert len(SYSTEM) < rows(passes) < 2 * len(SYSTEM)
+
+
+def test_nothing_is_reused_across_adapter_scales(base, tmp_path):
+    lab = Lab(base_model=base, lora_model=save_adapter(tmp_path, make_model()), dtype="float32")
+    records = [lab.generate(SYSTEM, lora_scale=scale, **SHORT) for scale in (1, 0.5, 1)]
+    assert [r["stats"]["cached_prompt_tokens"] > 0 for r in records] == [False, False, True]
+
+
+@pytest.mark.parametrize(("architecture", "reuses"), [("falcon", True), ("mamba", False)])
+def test_the_plain_runner_reuses_what_it_can_roll_back(tmp_path, architecture, reuses):
+    lab = Lab(base_model=save_model(tmp_path, architecture), dtype="float32")
+    requests = [{"prompt": prompt, "system_prompt": SYSTEM, **SHORT} for prompt in "ab"]
+    expected = [cold(lab, request)["token_ids"] for request in requests]
+    records = run_together(lab, requests)
+    assert [record["token_ids"] for record in records] == expected
+    assert (records[0]["stats"]["cached_prompt_tokens"] > 0) == reuses
+
+
+def test_lanes_start_equally_warm(lab):
+    engine_of(lab).forget()
+    stats = [record["stats"] for record in lab.compare(SYSTEM, [*MODES.values()], **SHORT)]
+    assert {lane["prompt_tokens"] - lane["cached_prompt_tokens"] for lane in stats} == {1}
+
+
+@pytest.mark.parametrize("cache_size", [60, 100_000])
+def test_what_is_kept_stays_within_bounds(base, cache_size, monkeypatch):
+    lab = Lab(base_model=base, cache_size=cache_size)
+    engine, held = engine_of(lab), []
+    watch_passes(
+        lab, monkeypatch, lambda _: held.append(engine.cache_in_use + engine.kept.cache_tokens)
+    )
+    for number in range(2 * prefixes.KEPT_JOBS):
+        lab.generate(f"{number:4}", **SHORT)
+    assert max(held) <= cache_size
+    assert 0 < len(list(engine.kept)) <= prefixes.KEPT_JOBS
