@@ -32,6 +32,7 @@ class Decoder:
         self.clock = clock
         runners = [draft, target] if draft else [target]
         self.engine = Engine(runners, cache_size, max_batch_size, self._timed_pass)
+        self.prompt_seconds = 0.0  # the share of all passes' time that went on reading prompts
         self._costs = CostsByLoad()
         self._load = 1  # the contexts in the target's last pass
 
@@ -48,6 +49,8 @@ class Decoder:
         logits = runner.run(extensions)
         seconds = self.clock() - started
         widths = [len(extension.tokens) for extension in extensions]
+        read = sum(len(e.tokens) for e in extensions if len(e.tokens) > e.keep + 1)
+        self.prompt_seconds += seconds * read / sum(widths)
         if runner is self.target:
             self._load = len(extensions)
             if widths == [extension.keep for extension in extensions]:

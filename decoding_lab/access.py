@@ -8,6 +8,8 @@ from urllib.parse import urlsplit
 
 from decoding.protocol import LabError
 
+UPLOAD_BYTES = 200_000_000
+
 
 def is_loopback(host: str) -> bool:
     try:

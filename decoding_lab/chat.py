@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from decoding.protocol import LabError
-from decoding_lab.lab import Lab, lab_parts
-from decoding_lab.planning import encode_request
+from decoding_lab.lab import Lab, backend_of
 from decoding_lab.records import Message
 from decoding_lab.settings import Request
 from decoding_lab.validation import parse
@@ -22,18 +21,17 @@ class Turn:
 
 def fit_history(lab: Lab, messages: Sequence[Message], settings: Mapping[str, Any]) -> Turn:
     """Drops the oldest exchanges until the answer has room. `messages` end with the question."""
-    setup, loaded = lab_parts(lab)
     if not messages or not messages[-1]["content"].strip():
         raise LabError("The message is empty. Give the model something to answer.")
     last = parse(Request, {"with_prompt": True, **settings, "messages": messages[-1:]})
-    contexts = 1 if last.guidance_scale == 1 else 2
-    limit = min(setup.target.context_limit, loaded.decoder.engine.cache_size // contexts)
+    if (size := backend_of(lab).measure(last)) is None:
+        return Turn({**settings, "messages": list(messages)}, 0, None)
+    limit = size[1]
     longest_prompt = limit - min(last.max_new_tokens, limit // 2)
 
     def fits(start: int) -> bool:
-        request = last.model_copy(update={"messages": messages[start:]})
-        prompt, guidance = encode_request(request, setup.target.tokenizer)
-        return max(len(prompt), len(guidance.negative_prompt if guidance else ())) <= longest_prompt
+        size = backend_of(lab).measure(last.model_copy(update={"messages": messages[start:]}))
+        return size is None or size[0] <= longest_prompt
 
     starts = [index for index, message in enumerate(messages) if message["role"] == "user"]
     start = 0 if fits(0) else starts[bisect_left(starts, True, hi=len(starts) - 1, key=fits)]

@@ -12,16 +12,13 @@ from typing import Any
 import torch
 
 from decoding.protocol import LabError
-from decoding_lab.lab import Lab, lab_parts, load_lab
+from decoding_lab.backends.protocol import Unavailable
+from decoding_lab.backends.setup import Setup
+from decoding_lab.lab import Lab, backend_of, lab_parts, load_lab
 from decoding_lab.model_settings import ModelSettings
-from decoding_lab.model_setup import Setup
 
 GRACE_SECONDS = 20  # for running answers to end, before their model goes
 HEADROOM = 1.3  # times a model's weights, to load it beside the old one
-
-
-class Unavailable(LabError):
-    """Not now, but the same request may succeed later."""
 
 
 def _return_memory() -> None:
@@ -35,7 +32,7 @@ class Host:
     def __init__(self, lab: Lab, defaults: Mapping[str, Any]) -> None:
         """`defaults` are the operator's request settings, which any request may override."""
         self.defaults = defaults
-        self.first_flags = lab_parts(lab)[0].flags
+        self.first_flags = backend_of(lab).setup.flags
         self._lab: Lab | None = lab
         self._borrowers: Counter[int] = Counter()
         self._change = threading.Condition()
@@ -91,7 +88,7 @@ class Host:
             report("Waiting for the old model's last answers")
             key = id(old)
             if not self._change.wait_for(lambda: not self._borrowers[key], GRACE_SECONDS):
-                lab_parts(old)[1].decoder.engine.close("Another model was loaded.")
+                backend_of(old).close("Another model was loaded.")
                 self._change.wait_for(lambda: not self._borrowers[key], GRACE_SECONDS)
         del old
         _return_memory()
@@ -99,4 +96,4 @@ class Host:
     def close(self) -> None:
         """End all running answers."""
         if lab := self._lab:
-            lab_parts(lab)[1].decoder.engine.close("The server is shutting down.")
+            backend_of(lab).close("The server is shutting down.")

@@ -4,20 +4,18 @@ from __future__ import annotations
 
 import threading
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, cast
 
 from decoding.protocol import LabError
-from decoding_lab.generation import stream_records
+from decoding_lab.backends.protocol import Backend, Prepared, Run, draw_seed
 from decoding_lab.model_settings import ModelSettings
-from decoding_lab.planning import draw_seed, make_plan
 from decoding_lab.records import Record
 from decoding_lab.settings import Request
 from decoding_lab.validation import parse
 
 if TYPE_CHECKING:
-    from decoding_lab.model_setup import Loaded, Setup
+    from decoding_lab.backends.setup import Loaded, Setup
 
 Stream = Generator[Record, None, None]
 
@@ -31,16 +29,12 @@ class Lab:
 
     def __init__(self, **flags: Any) -> None:
         """Takes the model flags, such as `base_model`, `draft_base_model` and `dtype`."""
-        self._load(prepare(parse(ModelSettings, flags)))
-
-    def _load(self, setup: Setup) -> None:
-        self._setup = setup
-        self._loaded = setup.load()
+        self._backend = prepare(parse(ModelSettings, flags)).load()
 
     @property
     def model(self) -> dict[str, Any]:
         """The model flags as resolved, and the device."""
-        return dict(self._loaded.description)
+        return dict(self._backend.description)
 
     def generate(self, prompt: str | None = None, **settings: Any) -> Record:
         """Answer `prompt`, or `messages`, under the request settings."""
@@ -53,14 +47,8 @@ class Lab:
 
         The last has a `finish_reason`. Closing the stream, or setting `cancel`, stops the model.
         """
-        return self._open({"prompt": prompt, **settings}, cancel, starts_warm=False)
-
-    def _open(
-        self, request: Mapping[str, Any], cancel: threading.Event | None, starts_warm: bool
-    ) -> Stream:
-        plan = make_plan(parse(Request, request), self._setup, self._loaded)
-        plan = replace(plan, task=replace(plan.task, starts_warm=starts_warm))
-        return stream_records(plan, self._setup.target, self._loaded, cancel)
+        start = self._backend.plan(parse(Request, {"prompt": prompt, **settings}))
+        return _follow(self._backend, start, cancel)
 
     def compare(
         self, prompt: str | None = None, lanes: Sequence[Mapping[str, Any]] = (), **settings: Any
@@ -73,23 +61,54 @@ class Lab:
         return [last(stream) for stream in open_lanes(self, requests)]
 
 
-def prepare(flags: ModelSettings) -> Setup:
+def _follow(backend: Backend, start: Callable[[], Run], cancel: threading.Event | None) -> Stream:
+    run, reported = start(), 0
+    try:
+        yield run.record(is_final=False)
+        while not run.is_done:
+            if cancel is not None and cancel.is_set():
+                run.cancel()
+            if run.progress > reported:
+                reported = run.progress
+                yield run.record(is_final=False)
+            elif not run.is_done:
+                backend.advance()
+        yield run.record(is_final=True)
+    finally:
+        run.cancel()
+
+
+def prepare(flags: ModelSettings) -> Prepared:
     # torch and transformers take seconds to import, which `--help` and a typo should not wait for.
-    from decoding_lab.model_setup import Setup
+    if flags.vllm_url:
+        from decoding_lab.backends.remote import Remote
+
+        return Remote(flags)
+    if flags.use_vllm:
+        from decoding_lab.backends.vllm_engine import Vllm
+
+        return Vllm(flags)
+    from decoding_lab.backends.setup import Setup
 
     return Setup(flags)
 
 
-def load_lab(setup: Setup) -> Lab:
+def load_lab(setup: Prepared) -> Lab:
     """For front ends, which check their requests against `setup` before the weights load."""
     lab = Lab.__new__(Lab)
-    lab._load(setup)
+    lab._backend = setup.load()
     return lab
 
 
+def backend_of(lab: Lab) -> Backend:
+    return lab._backend
+
+
 def lab_parts(lab: Lab) -> tuple[Setup, Loaded]:
-    """For front ends that report on the models themselves."""
-    return lab._setup, lab._loaded
+    """For front ends that report on the built-in engine's own models."""
+    assert lab._backend.setup.flags.is_built_in
+    loaded = cast("Loaded", lab._backend)
+    return loaded.setup, loaded
 
 
 def last(stream: Iterable[Record]) -> Record:
@@ -106,18 +125,26 @@ def lane_requests(
     return [{**r, "seed": seed if r.get("seed") is None else r["seed"]} for r in requests]
 
 
+def check_lanes(
+    requests: Sequence[Mapping[str, Any]], check: Callable[[Request], Any]
+) -> list[Any]:
+    """`check` of each request. Among several, a mistake is named by its lane."""
+    results = []
+    for number, request in enumerate(requests, 1):
+        try:
+            results.append(check(parse(Request, request)))
+        except LabError as error:
+            raise LabError(f"Lane {number}: {error}" if len(requests) > 1 else error) from None
+    return results
+
+
 def open_lanes(
     lab: Lab, requests: Sequence[Mapping[str, Any]], cancel: threading.Event | None = None
 ) -> list[Stream]:
     """Every lane is checked before any runs. Each is timed from when its prompt has been read,
     as the later ones find that prompt in the cache."""
-    streams = []
-    for number, request in enumerate(requests, 1):
-        try:
-            streams.append(lab._open(request, cancel, starts_warm=len(requests) > 1))
-        except LabError as error:
-            raise LabError(f"Lane {number}: {error}" if len(requests) > 1 else error) from None
-    return streams
+    starts = check_lanes(requests, lambda request: lab._backend.plan(request, len(requests) > 1))
+    return [_follow(lab._backend, start, cancel) for start in starts]
 
 
 def interleave(streams: Sequence[Stream], together: bool) -> Iterator[tuple[int, Record]]:

@@ -9,6 +9,15 @@ from decoding_lab.validation import Definitions
 
 DEFAULT_BASE = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 DEFAULT_DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LOCATIONS = (
+    "base_model", "lora_model", "tokenizer_path",
+    "draft_base_model", "draft_lora_model", "draft_tokenizer_path",
+)  # fmt: skip
+# These describe one machine or one operator's trust, and do not change what is asked.
+LOCAL_FLAGS = {
+    "gpus", "only_cpu", "cache_size", "max_batch_size", "trust_remote_code", "vllm_timeout",
+}  # fmt: skip
+NEEDS = {"vllm_draft_k": "use_vllm", "vllm_timeout": "vllm_url"}
 
 
 def _location(value: Any) -> Any:
@@ -68,6 +77,16 @@ class ModelSettings(Definitions):
         None, ge=2, description="The KV budget in tokens. By default, from free memory."
     )
     max_batch_size: int = Field(32, ge=1, le=4096, description="The most requests in flight.")
+    use_vllm: bool = Field(False, description="Run vLLM in this process, in place of our engine.")
+    vllm_draft_k: int = Field(4, ge=1, le=64, description="The draft length under use_vllm.")
+    vllm_url: str | None = Field(
+        None,
+        pattern=r"^https?://[^\s@?#]+$",
+        description="Ask this running OpenAI-compatible server. Its key goes in VLLM_API_KEY.",
+    )
+    vllm_timeout: float = Field(
+        300, gt=0, description="How many seconds the server at vllm_url may stay silent."
+    )
     trust_remote_code: bool = Field(
         False, description="Run code that comes with the model. Never offered on the page."
     )
@@ -75,8 +94,18 @@ class ModelSettings(Definitions):
     @property
     def draft(self) -> str | None:
         if self.draft_base_model == "auto":
-            return DEFAULT_DRAFT if self.base_model == DEFAULT_BASE else None
+            return DEFAULT_DRAFT if self.base_model == DEFAULT_BASE and self.is_built_in else None
         return self.draft_base_model
+
+    @property
+    def is_built_in(self) -> bool:
+        return not (self.use_vllm or self.vllm_url)
+
+    def with_absolute_paths(self) -> Self:
+        """For a process that has another working folder."""
+        named = {name: getattr(self, name) for name in LOCATIONS}
+        folders = {n: os.path.abspath(p) for n, p in named.items() if p and os.path.isdir(p)}
+        return self.model_copy(update=folders)
 
     @model_validator(mode="after")
     def _agree(self) -> Self:
@@ -88,6 +117,13 @@ class ModelSettings(Definitions):
                 raise ValueError(f"{chosen[0]} and {chosen[1]} cannot both be on. Choose one.")
             if chosen and getattr(self, dtype) == "int8":
                 raise ValueError(f"{dtype} int8 and {chosen[0]} both quantize. Choose one.")
+        if self.use_vllm and self.vllm_url:
+            raise ValueError("use_vllm and vllm_url cannot both be given. Choose one.")
+        for name, needed in NEEDS.items():
+            if getattr(self, name) != type(self).model_fields[name].default and not getattr(
+                self, needed
+            ):
+                raise ValueError(f"{name} has no effect without {needed}.")
         if self.only_cpu and self.gpus:
             raise ValueError("only_cpu and gpus contradict each other. Choose one.")
         for name, value in self:

@@ -77,10 +77,10 @@ class Record(TypedDict):
     tokens: NotRequired[list[Token]]
 
 
-def blank_record(model: dict[str, Any], settings: dict[str, Any], prompt_tokens: int = 0) -> Record:
+def blank_record(model: dict[str, Any], settings: dict[str, Any]) -> Record:
     """An answer that has not begun."""
     stats = Stats(
-        prompt_tokens=prompt_tokens,
+        prompt_tokens=0,
         cached_prompt_tokens=0,
         new_tokens=0,
         seconds=0.0,

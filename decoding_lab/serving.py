@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from decoding.protocol import LabError
-from decoding_lab.access import Access, is_loopback
+from decoding_lab.access import UPLOAD_BYTES, Access, is_loopback
 
 if TYPE_CHECKING:
     import gradio as gr
@@ -53,7 +53,7 @@ def launch(
             auth=list(logins) or None,
             app_kwargs={"routes": page_routes()},
             ssr_mode=False,  # its proxy would forward only Gradio's own routes
-            max_file_size="200mb",
+            max_file_size=UPLOAD_BYTES,
             enable_monitoring=False,
             mcp_server=False,
             prevent_thread_lock=True,

@@ -1,11 +1,13 @@
 """The request settings. Flags, file columns and the page's controls all derive from these."""
 
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, StringConstraints, model_validator
 
 from decoding.draft_length import LONGEST_DRAFT
-from decoding_lab.records import Message
+from decoding.protocol import LabError
+from decoding_lab.records import Message, Record, blank_record
 from decoding_lab.validation import Definitions, from_json_text
 
 LONGEST_TEXT = 2_000_000
@@ -163,3 +165,30 @@ class Request(Settings):
         if sum(len(message["content"]) for message in self.messages) > LONGEST_TEXT:
             raise ValueError(f"messages has more than {LONGEST_TEXT:,} characters. Shorten it.")
         return self
+
+    def with_defaults(self, defaults: Mapping[str, Any]) -> Self:
+        unset = {name: value for name, value in defaults.items() if getattr(self, name) is None}
+        return self.model_copy(update=unset)
+
+    def conversation(self) -> tuple[str | None, list[Any]]:
+        """The system prompt and the turns, once `with_prompt` is resolved."""
+        system, turns = self.system_prompt, list(self.messages or [])
+        if not self.with_prompt and (system or turns):
+            name = "system_prompt" if system else "messages"
+            raise LabError(
+                f"{name} needs a chat, and this is a raw completion. Turn with_prompt on."
+            )
+        if turns and turns[0]["role"] == "system":
+            system = turns.pop(0)["content"]
+        return system, turns or [{"role": "user", "content": self.prompt}]
+
+
+def opening_record(request: Request, model: Mapping[str, Any], warnings: Sequence[str]) -> Record:
+    settings = request.model_dump(mode="json", exclude={"prompt", "messages"})
+    record = blank_record(dict(model), settings)
+    if request.messages is not None:
+        record["messages"] = request.messages
+    else:
+        record["prompt"] = request.prompt or ""
+    record["warnings"] = list(warnings)
+    return record

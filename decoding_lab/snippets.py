@@ -5,13 +5,10 @@ import shlex
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from decoding_lab.model_settings import ModelSettings
+from decoding_lab.model_settings import LOCAL_FLAGS, ModelSettings
 from decoding_lab.records import Record
 from decoding_lab.settings import Settings
 from decoding_lab.validation import parse
-
-# These describe one machine or one operator's trust, and do not change the answer.
-LOCAL_FLAGS = {"gpus", "only_cpu", "cache_size", "max_batch_size", "trust_remote_code"}
 
 
 def _request(record: Record) -> dict[str, Any]:

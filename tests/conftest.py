@@ -2,7 +2,10 @@ import pytest
 from hypothesis import settings
 
 from decoding_lab import Lab
+from decoding_lab.cli import run
 from tests.tiny import save_model
+
+SHORT = {"max_new_tokens": 12, "seed": 5, "temperature": 1}
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
@@ -21,6 +24,19 @@ def draft(tmp_path_factory):
 @pytest.fixture(scope="session")
 def lab(base, draft):
     return Lab(base_model=base, draft_base_model=draft, dtype="float32", only_cpu=True)
+
+
+@pytest.fixture
+def command(base, draft, capsys, tmp_path, monkeypatch):
+    """Runs the command line in an empty folder: (status, stdout, stderr)."""
+    monkeypatch.chdir(tmp_path)
+
+    def call(*arguments):
+        flags = ["--base_model", base, "--draft-base-model", draft, "--dtype", "float32"]
+        status = run([*arguments, *flags, *(f"--{name}={value}" for name, value in SHORT.items())])
+        return status, *capsys.readouterr()
+
+    return call
 
 
 @pytest.fixture(params=["kernels", "torch"])

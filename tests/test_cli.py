@@ -9,20 +9,7 @@ from decoding_lab.cli import run
 from decoding_lab.cli.compare import parse_lane
 from decoding_lab.cli.terminal import inert
 from models.loading import Loader
-
-SHORT = {"max_new_tokens": 12, "seed": 5, "temperature": 1}
-
-
-@pytest.fixture
-def command(base, draft, capsys, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-    def call(*arguments):
-        flags = ["--base_model", base, "--draft-base-model", draft, "--dtype", "float32"]
-        status = run([*arguments, *flags, *(f"--{name}={value}" for name, value in SHORT.items())])
-        return status, *capsys.readouterr()
-
-    return call
+from tests.conftest import SHORT
 
 
 def test_generate_prints_the_text_or_the_record(command, lab):
@@ -98,38 +85,11 @@ def test_a_mistake_exits_2_with_one_line_before_weights_load(
     assert message in errors
 
 
-def test_a_file_is_answered_in_order_with_settings_by_row(command, lab, tmp_path):
-    rows = [
-        {"prompt": "Why?", "note": [1], "max_new_tokens": 40},
-        {"prompt": "Why?", "question_id": "q7", "temprature": 0, "top_k": None},
-        {"prompt": "How?", "top_p": 7},
-        {"messages": [{"role": "user", "content": "Who?"}], "seed": 9, "guidance_scale": 2},
-    ]
-    text = "\ufeff" + "\r\n\r\n".join([*map(json.dumps, rows), "{broken"])
-    (tmp_path / "in.jsonl").write_bytes(text.encode())
-    arguments = ["generate", "--data_file", "in.jsonl", "--predictions_file", "out.jsonl"]
-    status, _, errors = command(*arguments)
-    records = [json.loads(line) for line in (tmp_path / "out.jsonl").read_bytes().splitlines()]
-    assert (status, [record["id"] for record in records]) == (1, [0, "q7", 2, 3, 4])
-    assert [record["finish_reason"] == "error" for record in records] == [0, 0, 1, 0, 1]
-    assert records[0]["input"] == {"note": [1]}
-    assert records[0]["settings"]["seed"] != records[1]["settings"]["seed"]
-    assert records[0]["text"] == lab.generate("Why?", **records[0]["settings"])["text"]
-    assert (
-        records[3]["text"] == lab.generate("Who?", **SHORT | {"seed": 9}, guidance_scale=2)["text"]
-    )
-    assert "line 3: 'temprature' is not a setting" in errors
-    assert "line 5: top_p cannot be 7" in errors
-    assert "line 9: The row is not valid JSON" in errors
-
-    before = (tmp_path / "out.jsonl").read_bytes()
-    assert command(*arguments)[0] == 2
-    assert (tmp_path / "out.jsonl").read_bytes() == before
-    assert command(*arguments, "--overwrite")[0] == 1
-    assert command(*arguments[:3])[0] == 1
-    pairs = json.loads((tmp_path / "predictions.json").read_bytes())
-    assert [pair["Output"] for pair in pairs] == [record["text"] for record in records]
-    assert json.loads((tmp_path / "generation_config.json").read_text())["seed"] == 5
+def test_bench_times_many_jobs_in_every_engine(command, base, tmp_path):
+    assert run(["bench", "--base_model", base, "--jobs", "4", "--max_new_tokens", "8"]) == 0
+    results = json.loads((tmp_path / "bench.json").read_text())
+    assert [job["new_tokens"] for job in results["jobs"]] == [8, 6, 4, 2]
+    assert [row["tokens"] for row in results["throughput"].values()] == [20] * 4
 
 
 def test_bench_pairs_every_contender_on_the_same_prompts(command, tmp_path):

@@ -89,3 +89,9 @@ def save_adapter(folder, model, **options):
                 weight.add_(torch.randn_like(weight) * 0.1)
     adapted.save_pretrained(folder, save_embedding_layers=model.config.vocab_size > VOCAB_SIZE)
     return str(folder)
+
+
+def spell(text):
+    """Settings under which a tiny model says exactly `text`."""
+    tokens = make_tokenizer().encode(text, add_special_tokens=False)
+    return {"prefix_token_ids": tokens, "max_new_tokens": len(tokens)}

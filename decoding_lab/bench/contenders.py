@@ -24,6 +24,16 @@ class Timing:
         return cls(tokens, arrivals[0] - started, speed)
 
 
+Jobs = list[tuple[list[int], int]]  # each one's prompt, and how many tokens to add
+
+
+@dataclass(frozen=True)
+class Throughput:
+    tokens: int
+    seconds: float
+    prompt_seconds: float | None  # the part spent reading prompts, where it can be told
+
+
 @dataclass(frozen=True)
 class Contender:
     name: str

@@ -9,9 +9,9 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
 from decoding.task import Task
+from decoding_lab.backends.planning import make_plan
+from decoding_lab.backends.setup import Setup
 from decoding_lab.bench.contenders import Timing
-from decoding_lab.model_setup import Setup
-from decoding_lab.planning import make_plan
 from decoding_lab.settings import Request
 from decoding_lab.validation import parse
 from models import hub
@@ -25,7 +25,7 @@ def _task(request: dict[str, Any], setup: Setup) -> tuple[Task, list[int]]:
     return plan.task, [] if plan.request.ignore_eos else sorted(setup.target.end_tokens)
 
 
-class _Arrivals:
+class Arrivals:
     """A transformers streamer that notes when each token comes."""
 
     def __init__(self) -> None:
@@ -45,7 +45,7 @@ class TransformersPeer:
     def __init__(self, setup: Setup, dtype: str, with_draft: bool) -> None:
         self._setup = setup
         self._dtype = torch.bfloat16 if dtype == "int8" else getattr(torch, dtype)
-        self._model = self._load(setup.target)
+        self.model = self._load(setup.target)
         self._draft = self._load(setup.draft) if setup.draft and with_draft else None
 
     def _load(self, checkpoint: Checkpoint) -> Any:
@@ -70,7 +70,7 @@ class TransformersPeer:
 
     def run(self, request: dict[str, Any]) -> Timing:
         task, end_tokens = _task(request, self._setup)
-        sampling, device = task.sampling, self._model.device
+        sampling, device = task.sampling, self.model.device
         options: dict[str, Any] = {"do_sample": sampling.temperature > 0}
         if sampling.temperature:
             names = ("temperature", "top_k", "top_p", "typical_p")
@@ -85,9 +85,9 @@ class TransformersPeer:
         elif task.speculation:
             options["prompt_lookup_num_tokens"] = 10
         torch.manual_seed(sampling.seed)
-        prompt, arrivals = torch.tensor([task.prompt], device=device), _Arrivals()
+        prompt, arrivals = torch.tensor([task.prompt], device=device), Arrivals()
         started = time.perf_counter()
-        output = self._model.generate(
+        output = self.model.generate(
             input_ids=prompt,
             attention_mask=torch.ones_like(prompt),
             max_new_tokens=task.max_tokens,

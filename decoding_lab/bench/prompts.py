@@ -5,14 +5,15 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from decoding.protocol import LabError
-from decoding_lab.bulk.rows import read_rows
+from decoding_lab.bulk.readers import read_file
+from decoding_lab.bulk.rows import prompt_field
 
 OWN_PROMPTS = Path(__file__).with_name("prompts.jsonl")
 
 
 @dataclass(frozen=True)
 class Prompt:
-    line: int
+    index: int
     category: str
     text: str
 
@@ -21,13 +22,15 @@ def read_prompts(path: Path, per_category: int) -> list[Prompt]:
     """The first rows of each category. A row has a `prompt`, or `turns` as in MT-Bench."""
     prompts = []
     seen: Counter[str] = Counter()
-    for row in read_rows(path):
-        turns = row.fields.get("turns")
-        text = turns[0] if isinstance(turns, list) and turns else row.fields.get("prompt")
+    for row in read_file(path):
+        turns = row.fields.get(prompt_field(row.fields, None) or "")
+        text = turns[0] if isinstance(turns, list) and turns else turns
         if row.problem or not isinstance(text, str):
-            raise LabError(f"{path}, line {row.line}: {row.problem or 'no prompt or turns.'}")
+            raise LabError(f"{path}, {row.place}: {row.problem or 'no prompt or turns.'}")
         category = str(row.fields.get("category", "all"))
         seen[category] += 1
         if seen[category] <= per_category:
-            prompts.append(Prompt(row.line, category, text))
+            prompts.append(Prompt(row.index, category, text))
+    if not prompts:
+        raise LabError(f"{path} has no rows.")
     return prompts

@@ -97,3 +97,24 @@ def save_plot(results: dict[str, Any], path: Path) -> None:
     axes.set_title(title, loc="left", fontsize=10, parse_math=False)
     axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(path, dpi=130)
+
+
+def print_throughput(results: dict[str, Any]) -> None:
+    console = Console(markup=False, highlight=False, emoji=False)
+    console.print(f"{model_line(results['model'])}\n{results['hardware']}\n")
+    speeds = {
+        name: (
+            row["prompt_seconds"] and row["tokens"] / (row["seconds"] - row["prompt_seconds"]),
+            row["tokens"] / row["seconds"],
+        )
+        for name, row in results["throughput"].items()
+    }
+    columns = ("", "decoding", "together / this", "with prompts", "together / this")
+    table = _table(f"{len(results['jobs'])} jobs: new tokens a second", *columns)
+    for name, pair in speeds.items():
+        cells = [
+            [f"{speed:.1f}", f"{ours / speed:.2f}"] if speed and ours else ["", ""]
+            for speed, ours in zip(pair, speeds["together"], strict=True)
+        ]
+        table.add_row(name, *cells[0], *cells[1])
+    console.print(table)

@@ -6,12 +6,12 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
+from decoding_lab.backends.planning import make_plan
 from decoding_lab.bench import machine
 from decoding_lab.bench.contenders import Contender, own_contender
 from decoding_lab.bench.peers import LlamaCppPeer, TransformersPeer
 from decoding_lab.bench.prompts import Prompt
 from decoding_lab.lab import Lab, lab_parts
-from decoding_lab.planning import make_plan
 from decoding_lab.settings import Request
 from decoding_lab.validation import parse
 
@@ -91,7 +91,7 @@ def run_bench(
         due = [c for c in contenders if prompt in subset or not c.is_slow]
         for contender in reversed(due) if turn % 2 else due:
             timing = contender.run({**shared, **contender.overrides, "prompt": prompt.text})
-            place = {"turn": turn, "line": prompt.line, "category": prompt.category}
+            place = {"turn": turn, "row": prompt.index, "category": prompt.category}
             trials.append({"name": contender.name, **place, **asdict(timing)})
     return {
         "format": BENCH_FORMAT,

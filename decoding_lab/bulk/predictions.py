@@ -1,8 +1,11 @@
-"""Writes the predictions file."""
+"""The predictions file, in the form that its ending names. It is valid after every row."""
 
+import csv
+import io
 import json
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+import os
+import re
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,59 +14,87 @@ from decoding_lab.records import RECORD_FORMAT, Record
 from decoding_lab.settings import Settings
 from decoding_lab.validation import parse
 
+ENDINGS = (".jsonl", ".json", ".txt", ".csv")
 CONFIG_NAME = "generation_config.json"
+OWN_COLUMNS = ("id", "prompt", "text", "finish_reason", "error", "seed", "new_tokens", "seconds")
+FORMULA = re.compile(r"[\t\r]|\s*[=+\-@＝＋－＠]")
+NUMBER = re.compile(r"-?[0-9]+([.,][0-9]+)?")
+LIST_END = b"\n]\n"
 
 
-def _dump(value: Any, indent: int | None = None) -> bytes:
+def _encode(text: str) -> bytes:
     # A lone surrogate, which UTF-8 cannot hold, goes back to the JSON escape that it came from.
-    return json.dumps(value, ensure_ascii=False, indent=indent).encode("utf-8", "backslashreplace")
+    return text.encode("utf-8", "backslashreplace")
+
+
+def _dump(value: Any, indent: int | None = None) -> str:
+    text = json.dumps(value, ensure_ascii=False, indent=indent)
+    # Some readers take these for line breaks.
+    return re.sub("[\x85\u2028\u2029]", lambda match: f"\\u{ord(match[0]):04x}", text)
+
+
+def _cell(value: Any) -> str:
+    text = "" if value is None else value if isinstance(value, str) else _dump(value)
+    return f"'{text}" if FORMULA.match(text) and not NUMBER.fullmatch(text) else text
+
+
+def _csv_line(values: Sequence[Any]) -> bytes:
+    line = io.StringIO()
+    # Quoted, so that a spreadsheet that splits at semicolons cannot find a formula inside a cell.
+    csv.writer(line, quoting=csv.QUOTE_ALL).writerow(map(_cell, values))
+    return _encode(line.getvalue())
+
+
+def files_of(path: Path) -> list[Path]:
+    """What a run with this predictions file writes."""
+    if path.suffix.lower() not in ENDINGS:
+        raise LabError(f"The predictions file {path} must end in one of {', '.join(ENDINGS)}.")
+    if path.name == CONFIG_NAME:
+        raise LabError(f"{CONFIG_NAME} is where the settings go. Choose another name.")
+    return [path, path.with_name(CONFIG_NAME)] if path.suffix.lower() == ".json" else [path]
+
+
+def run_config(shared: Mapping[str, Any], model: Mapping[str, Any]) -> dict[str, Any]:
+    settings = parse(Settings, shared).model_dump(mode="json")
+    return {"format": RECORD_FORMAT, **settings, "model": model}
 
 
 class Predictions:
-    """`.jsonl` has a record a line. `.json` lists inputs and outputs, with settings beside it."""
+    def __init__(self, path: Path, shared: Mapping[str, Any], columns: Sequence[str]) -> None:
+        """`columns` are the input's fields that pass through."""
+        self._path, self._shared, self._columns = path, shared, columns
+        self._ending = path.suffix.lower()
+        self._file = path.open("wb")
+        if self._ending == ".csv":
+            names = [f"input.{name}" if name in OWN_COLUMNS else name for name in columns]
+            self._file.write("\ufeff".encode() + _csv_line([*OWN_COLUMNS, *names]))
 
-    def __init__(self, path: Path, data_file: Path, overwrite: bool) -> None:
-        self.path = path
-        self._has_records = path.suffix.lower() == ".jsonl"
-        if not self._has_records and path.suffix.lower() != ".json":
-            raise LabError(f"The predictions file {path} must end in .jsonl or .json.")
-        if path.name == CONFIG_NAME:
-            raise LabError(f"{CONFIG_NAME} is where the settings go. Choose another name.")
-        for file in [path] if self._has_records else [path, path.with_name(CONFIG_NAME)]:
-            if file.exists() and data_file.exists() and file.samefile(data_file):
-                raise LabError(f"{file} is the data file. Choose another predictions file.")
-            if file.exists() and not overwrite:
-                raise LabError(f"{file} exists. Write somewhere else, or pass --overwrite.")
+    def write(self, record: Record) -> None:
+        asked = record.get("prompt", record.get("messages"))
+        if self._ending == ".jsonl":
+            self._file.write(_encode(_dump(record) + "\n"))
+        elif self._ending == ".txt":
+            self._file.write(_encode(" ".join(record["text"].splitlines()) + "\n"))
+        elif self._ending == ".csv":
+            known = {**record["settings"], **record["stats"], **record, "prompt": asked}
+            others = map(record["input"].get, self._columns)
+            self._file.write(_csv_line([*map(known.get, OWN_COLUMNS), *others]))
+        else:
+            self._write_pair(record, asked)
+        self._file.flush()
 
-    @contextmanager
-    def open(
-        self, model: dict[str, Any], shared: Mapping[str, Any]
-    ) -> Iterator[Callable[[Record], None]]:
-        """Gives a function that writes a record at once."""
-        try:
-            self.path.parent.mkdir(parents=True, exist_ok=True)
-            with self.path.open("wb") as file:
+    def _write_pair(self, record: Record, asked: Any) -> None:
+        pair = {"Input": asked, "Output": record["text"]}
+        if "error" in record:
+            pair["Error"] = record["error"]
+        if is_first := not self._file.tell():
+            config = _dump(run_config(self._shared, record["model"]), indent=2)
+            self._path.with_name(CONFIG_NAME).write_bytes(_encode(config + "\n"))
+        else:
+            self._file.seek(-len(LIST_END), os.SEEK_CUR)
+        self._file.write((b"[\n" if is_first else b",\n") + _encode(_dump(pair)) + LIST_END)
 
-                def write_record(record: Record) -> None:
-                    file.write(_dump(record) + b"\n")
-                    file.flush()
-
-                def write_pair(record: Record) -> None:
-                    pair = {
-                        "Input": record.get("prompt", record.get("messages")),
-                        "Output": record["text"],
-                    }
-                    if "error" in record:
-                        pair["Error"] = record["error"]
-                    if file.tell():  # the list is closed after every row, so it is always valid
-                        file.seek(-len(b"\n]\n"), 1)
-                    file.write((b",\n" if file.tell() else b"[\n") + _dump(pair) + b"\n]\n")
-                    file.flush()
-
-                if not self._has_records:
-                    settings = parse(Settings, shared).model_dump(mode="json")
-                    config = {"format": RECORD_FORMAT, **settings, "model": model}
-                    self.path.with_name(CONFIG_NAME).write_bytes(_dump(config, indent=2) + b"\n")
-                yield write_record if self._has_records else write_pair
-        except OSError as error:
-            raise LabError(f"Cannot write {self.path}: {error.strerror}.") from None
+    def close(self) -> None:
+        with self._file:
+            self._file.flush()
+            os.fsync(self._file.fileno())

@@ -1,46 +1,46 @@
-"""Reads a data file."""
+"""A row of input, and the fields in it that mean something."""
 
-import json
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from pathlib import Path
+from functools import lru_cache
 from typing import Any
 
-from decoding.protocol import LabError
+from decoding_lab.settings import Request
+
+# Where the prompt is, unless `column` says otherwise: the first of these that a row has.
+PROMPT_FIELDS = ("prompt", "instruction", "question", "text", "messages", "turns")
+ID_FIELDS = ("id", "question_id")
 
 
 @dataclass(frozen=True)
 class Row:
-    index: int  # among the prompts
-    line: int
+    place: str  # such as "line 7"
     fields: dict[str, Any]
     problem: str | None = None
+    index: int = 0  # among all the rows of the input
 
 
-def _parse(index: int, line: int, text: str) -> Row:
-    try:
-        fields = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        reason = getattr(error, "msg", error)
-        return Row(index, line, {"line": text}, f"The row is not valid JSON ({reason}).")
-    if not isinstance(fields, dict):
-        return Row(
-            index, line, {"line": text}, 'The row is not an object, like {"prompt": "Why?"}.'
-        )
-    return Row(index, line, fields)
+@lru_cache(maxsize=4096)
+def plain_name(name: str) -> str:
+    """`Top-P ` and `top_p` are one name."""
+    return "_".join(name.lower().replace("-", " ").split())
 
 
-def read_rows(path: Path) -> list[Row]:
-    """The rows of a JSONL file. One that cannot be read has a `problem`, and the rest go on."""
-    try:
-        lines = path.read_text(encoding="utf-8-sig").split("\n")
-    except OSError as error:
-        raise LabError(f"Cannot read {path}: {error.strerror}.") from None
-    except UnicodeDecodeError:
-        raise LabError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
-    filled = [(number, text) for number, text in enumerate(lines, 1) if text.strip()]
-    rows = [_parse(index, number, text) for index, (number, text) in enumerate(filled)]
-    if all(row.problem for row in rows):
-        raise LabError(
-            f'{path} has no rows. It should be JSONL: one object a line, like {{"prompt": "Why?"}}.'
-        )
-    return rows
+def find_field(fields: Iterable[str], wanted: str) -> str | None:
+    names = list(fields)
+    matches = (name for name in names if plain_name(name) == plain_name(wanted))
+    return wanted if wanted in names else next(matches, None)
+
+
+def prompt_field(fields: Mapping[str, Any], column: str | None) -> str | None:
+    if column:
+        return find_field(fields, column)
+    found = [name for wanted in PROMPT_FIELDS if (name := find_field(fields, wanted))]
+    messages = find_field(fields, "messages")
+    if messages and fields[messages] and not fields[found[0]]:  # a table may have both columns
+        return messages
+    return found[0] if found else None
+
+
+def is_setting(name: str) -> bool:
+    return plain_name(name) in Request.model_fields and plain_name(name) not in PROMPT_FIELDS

@@ -1,91 +1,121 @@
-"""Answers rows, many at a time."""
+"""A run over many rows: checked first, written as it goes, and resumed if it was cut off."""
 
-from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
-from hashlib import blake2b
+import json
+from collections.abc import Callable, Generator, Iterable, Mapping
+from contextlib import ExitStack, closing
+from pathlib import Path
 from typing import Any
 
+import filelock
+
 from decoding.protocol import LabError
-from decoding_lab.bulk.rows import Row
-from decoding_lab.lab import Lab, Stream, last
-from decoding_lab.model_settings import ModelSettings
-from decoding_lab.records import Record, blank_record
-from decoding_lab.settings import Request
-from decoding_lab.validation import near_name
+from decoding_lab.backends.protocol import Unavailable, draw_seed
+from decoding_lab.bulk.answering import Step, Steps
+from decoding_lab.bulk.journal import Journal
+from decoding_lab.bulk.predictions import Predictions, files_of
+from decoding_lab.bulk.questions import Questions
+from decoding_lab.bulk.rows import ID_FIELDS, Row, plain_name
+from decoding_lab.bulk.source import Source, survey
+from decoding_lab.bulk.tally import Tally
+from decoding_lab.model_settings import LOCAL_FLAGS, ModelSettings
+from decoding_lab.settings import Settings
+from decoding_lab.validation import parse
 
-ID_FIELDS = ("id", "question_id")
-MISSPELLING_LIKENESS = 0.8
-
-
-def row_seed(seed: int, index: int) -> int:
-    """Small enough to survive any JSON reader."""
-    return int.from_bytes(blake2b(f"{seed} {index}".encode(), digest_size=6).digest(), "little")
-
-
-def _request(row: Row, shared: Mapping[str, Any]) -> dict[str, Any]:
-    own = {
-        name: value
-        for name, value in row.fields.items()
-        if name in Request.model_fields
-        and (value is not None or Request.model_fields[name].default is None)
-    }
-    request = dict(shared)
-    messages = own.get("messages")
-    opening = messages[0] if isinstance(messages, list) and messages else None
-    if isinstance(opening, dict) and opening.get("role") in ("system", "developer"):
-        request.pop("system_prompt", None)  # the row overrides the flag
-    request.update(own)
-    if own.get("seed") is None and shared.get("seed") is not None:
-        request["seed"] = row_seed(shared["seed"], row.index)
-    return request
+Answerer = Callable[[Iterable[Row], Questions], Steps]
+RESUMING = "Finished rows are kept, and the same command resumes."
 
 
-def _open(lab: Lab, row: Row, shared: Mapping[str, Any]) -> Stream:
-    request = _request(row, shared)
-    try:
-        if row.problem:
-            raise LabError(row.problem)
-        if "prompt" not in request and "messages" not in request:
-            raise LabError(f"The row has no prompt or messages field, only {list(row.fields)}.")
-        yield from lab.stream(**request)
-    except LabError as error:
-        asked = {name: request.pop(name) for name in ("prompt", "messages") if name in request}
-        record = blank_record(lab.model, request)
-        record["finish_reason"], record["error"] = "error", str(error)
-        yield record | asked  # type: ignore[misc, operator]
+class BulkRun:
+    def __init__(
+        self,
+        source: Source,
+        shared: Mapping[str, Any],
+        flags: ModelSettings,
+        output: Path,
+        overwrite: bool = False,
+    ) -> None:
+        """Raises for whatever can be known to be wrong. Nothing is written yet."""
+        if source.max_seq_length and flags.vllm_url:
+            raise LabError("max_seq_length needs to count tokens, which vllm_url cannot.")
+        files = files_of(output)
+        for file in files:
+            if source.data_file and file.resolve() == source.data_file.resolve():
+                raise LabError(f"{file} is the data file. Choose another predictions file.")
+        self.output = output
+        self.survey = survey(source)
+        self.tally = Tally(self.survey.count)
+        self._journal = Journal(output.with_name(f"{output.name}.resume"))
+        # Defaults are left out, so that a later release's new settings do not bar a resume.
+        self._identity = {
+            "the input": self.survey.digest,
+            **source.model_dump(
+                include={"column", "num_ctx", "max_seq_length"}, exclude_defaults=True
+            ),
+            **parse(Settings, shared).model_dump(mode="json", exclude_defaults=True),
+            **flags.model_dump(exclude=LOCAL_FLAGS, exclude_defaults=True),
+        }
+        try:
+            seed = self._journal.stored_seed(json.loads(json.dumps(self._identity)))
+        except LabError:
+            if not overwrite:
+                raise
+            seed = None
+        self._resumes = seed is not None
+        if not (self._resumes or overwrite) and (taken := [f for f in files if f.exists()]):
+            raise LabError(f"{taken[0]} exists. Write somewhere else, or pass --overwrite.")
+        seed = next(s for s in (seed, shared.get("seed"), draw_seed()) if s is not None)
+        self.questions = Questions(source, {**shared, "seed": seed})
 
+    def _other_columns(self) -> list[str]:
+        others = self.questions.other_fields(dict.fromkeys(self.survey.columns, "?"))
+        ids = [name for wanted in ID_FIELDS for name in others if plain_name(name) == wanted]
+        return [name for name in others if name not in ids[:1]]
 
-def _label(record: Record, row: Row) -> Record:
-    id_field = next((name for name in ID_FIELDS if row.fields.get(name) is not None), None)
-    record["id"] = row.fields[id_field] if id_field else row.index
-    others = (name for name in row.fields if name not in Request.model_fields and name != id_field)
-    record["input"] = {name: row.fields[name] for name in others}
-    for name in record["input"]:
-        if name in ModelSettings.model_fields:
-            record["warnings"].append(f"{name} is a model flag, which a row cannot change.")
-        elif guess := near_name(name, Request.model_fields, MISSPELLING_LIKENESS):
-            record["warnings"].append(f"{name!r} is not a setting. Did you mean {guess}?")
-    return record
+    def run(self, answer: Answerer) -> Generator[Step, None, None]:
+        """Yields often, whether or not rows have ended. Those that have are on the disk."""
+        lock = filelock.FileLock(f"{self._journal.path}.lock", timeout=0)
+        try:
+            self.output.parent.mkdir(parents=True, exist_ok=True)
+            with lock:
+                try:
+                    yield from self._write(answer)
+                    self._journal.path.unlink()
+                finally:
+                    lock.release()
+                    Path(lock.lock_file).unlink(missing_ok=True)
+        except filelock.Timeout:
+            raise LabError(f"Another run is writing {self.output}.") from None
+        except OSError as error:
+            raise LabError(f"Cannot write {self.output}: {error.strerror}. {RESUMING}") from None
+        except Unavailable as error:
+            raise Unavailable(f"{error} {RESUMING}") from None
 
+    def _write(self, answer: Answerer) -> Generator[Step, None, None]:
+        journal, questions, tally = self._journal, self.questions, self.tally
+        if self._resumes:
+            journal.resume()
+        else:
+            journal.begin(self._identity, questions.shared["seed"])
+        with ExitStack() as stack:
+            stack.enter_context(closing(journal))
+            predictions = Predictions(self.output, questions.shared, self._other_columns())
+            stack.enter_context(closing(predictions))
+            first, done = questions.source.start_idx, set(journal.offsets)
+            tally.begin(resumed=len(done))
 
-def answer_rows(
-    lab: Lab, rows: Iterable[Row], shared: Mapping[str, Any]
-) -> Iterator[tuple[Row, Record]]:
-    """Records in input order. While one row is awaited, the next ones share its passes."""
-    window: deque[tuple[Row, Record, Stream]] = deque()
+            def write_in_order() -> None:
+                while first + tally.written in journal.offsets:
+                    record = journal.read(first + tally.written)
+                    predictions.write(record)
+                    tally.count_written(record)
 
-    def finish_first() -> tuple[Row, Record]:
-        row, opening, stream = window.popleft()
-        return row, _label(opening if opening["finish_reason"] else last(stream), row)
-
-    try:
-        for row in rows:
-            stream = _open(lab, row, shared)
-            window.append((row, next(stream), stream))
-            if len(window) >= 2 * lab.model["max_batch_size"]:
-                yield finish_first()
-        while window:
-            yield finish_first()
-    finally:
-        for _, _, stream in window:
-            stream.close()
+            write_in_order()
+            rows = (row for row in questions.source.rows() if row.index not in done)
+            for step in stack.enter_context(closing(answer(rows, questions))):
+                if step.finished:
+                    journal.add({row.index: record for row, record in step.finished})
+                    write_in_order()
+                tally.count_step(step)
+                yield step
+        if tally.written != tally.total:
+            raise LabError(f"{questions.source.name} changed while it was being read.")

@@ -11,6 +11,7 @@ from decoding.protocol import LabError
 from decoding_lab.cli.bench import bench
 from decoding_lab.cli.chat import chat
 from decoding_lab.cli.compare import compare
+from decoding_lab.cli.evaluate import evaluate
 from decoding_lab.cli.generate import generate
 from decoding_lab.cli.serve import serve
 from decoding_lab.cli.terminal import say
@@ -26,6 +27,7 @@ app = cyclopts.App(
     suppress_keyboard_interrupt=False,
 )
 app.command(serve, config=cyclopts.config.Env("DECODING_LAB_", command=False, show=False))
+app.command(evaluate)
 for command in (generate, compare, chat, bench):
     app.command(command)
 

@@ -4,20 +4,18 @@ import importlib.util
 import json
 from collections.abc import Collection
 from pathlib import Path
-from typing import Annotated, Any
-
-from cyclopts import Parameter, validators
+from typing import Any
 
 from decoding.protocol import LabError
 from decoding_lab.bench import contenders
 from decoding_lab.bench.prompts import OWN_PROMPTS, read_prompts
-from decoding_lab.cli.flags import ModelFlags, RequestFlags, given, load
+from decoding_lab.cli.flags import Count, ModelFlags, RequestFlags, Switch, given, load_built_in
 from decoding_lab.cli.terminal import say
 from decoding_lab.settings import Settings, group_of
 from decoding_lab.validation import parse
 
-Count = Annotated[int, Parameter(validator=validators.Number(gte=1))]
 PEER_MODES = {"plain": "plain", "guided": "guided", "assisted": "speculative"}
+MODES = "guided,speculative,guided_speculative,lookup"
 DEFAULTS = {"max_new_tokens": 64, "seed": 0}
 GUIDANCE = {"guidance_scale": 1.5, "negative_prompt": "Give a vague and unhelpful answer."}
 NOT_FOR_PEERS = (
@@ -37,13 +35,14 @@ def bench(
     data_file: Path | None = None,
     per_category: Count = 2,
     repeats: Count = 1,
-    modes: str = "guided,speculative,guided_speculative,lookup",
+    modes: str = MODES,
     draft_lengths: str = "none",
     transformers: str = "plain",
     gguf: Path | None = None,
     peer_prompts: Count = 2,
+    jobs: Count | None = None,
     output: Path = Path("bench.json"),
-    overwrite: Annotated[bool, Parameter(negative=())] = False,
+    overwrite: Switch = False,
     settings: RequestFlags = None,
     model: ModelFlags = None,
 ) -> None:
@@ -63,12 +62,20 @@ def bench(
         gguf: The same model as a GGUF file, to time llama.cpp. Needs llama-cpp-python.
         peer_prompts: Peers and fixed lengths run on this many prompts, the shortest of a category
             first.
+        jobs: Time this many greedy jobs of mixed length at once, in place of the modes.
         output: The JSON results. The plot goes beside them, as a PNG.
         overwrite: Replace existing results.
     """
     typed = given(settings)
     if "speculative_sampling" in typed:
         raise LabError("bench turns speculation on and off by itself. Choose with --modes.")
+    if jobs and (
+        typed.keys() - {"max_new_tokens"}
+        or repeats > 1
+        or modes != MODES
+        or draft_lengths != "none"
+    ):
+        raise LabError("--jobs times greedy decoding once, and takes only max_new_tokens.")
     groups = {
         group: {name: value for name, value in typed.items() if group_of(name) == group}
         for group in ("Guidance", "Speculation")
@@ -95,21 +102,27 @@ def bench(
     if not overwrite and (taken := [path for path in (output, plot) if path.exists()]):
         raise LabError(f"{taken[0]} exists. Choose another --output, or pass --overwrite.")
     prompts = read_prompts(data_file or OWN_PROMPTS, per_category)
-    lab = load(model, [{**shared, "prompt": max((p.text for p in prompts), key=len)}])
+    lab = load_built_in(model, [{**shared, "prompt": max((p.text for p in prompts), key=len)}])
 
     # These import torch and matplotlib, which `--help` should not wait for.
-    from decoding_lab.bench.report import print_report, save_plot
+    from decoding_lab.bench.batch import BatchLineup, run_batch_bench
+    from decoding_lab.bench.report import print_report, print_throughput, save_plot
     from decoding_lab.bench.run import Lineup, run_bench
     from decoding_lab.bench.summary import summarise
 
-    rivals = {f"transformers {name}": known[PEER_MODES[name]] for name in peers}
-    lineup = Lineup(own, fixed, rivals, gguf, peer_prompts)
-    results = run_bench(lab, prompts, shared, lineup, repeats, say)
-    results["summary"] = summarise(results)
-    print_report(results)
+    if jobs:
+        batch = BatchLineup(jobs, shared["max_new_tokens"], bool(peers), gguf)
+        print_throughput(results := run_batch_bench(lab, prompts, batch, say))
+    else:
+        rivals = {f"transformers {name}": known[PEER_MODES[name]] for name in peers}
+        lineup = Lineup(own, fixed, rivals, gguf, peer_prompts)
+        results = run_bench(lab, prompts, shared, lineup, repeats, say)
+        results["summary"] = summarise(results)
+        print_report(results)
     try:
         output.write_text(json.dumps(results), encoding="utf-8")
-        save_plot(results, plot)
+        if not jobs:
+            save_plot(results, plot)
     except OSError as error:
         raise LabError(f"Cannot write {error.filename}: {error.strerror}.") from None
-    say(f"Wrote {output} and {plot}.")
+    say(f"Wrote {output}." if jobs else f"Wrote {output} and {plot}.")

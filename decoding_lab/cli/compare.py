@@ -11,7 +11,7 @@ from rich.table import Table
 from rich.text import Text
 
 from decoding.protocol import LabError
-from decoding_lab.cli.flags import ModelFlags, RequestFlags, given, load
+from decoding_lab.cli.flags import ModelFlags, RequestFlags, Switch, given, load
 from decoding_lab.cli.terminal import inert, print_json, report_problems
 from decoding_lab.comparison import COMPARISON_FORMAT
 from decoding_lab.figures import first_difference, speed_line
@@ -72,7 +72,7 @@ def compare(
     prompt: str,
     *,
     lane: Annotated[list[str], Parameter(json_list=False, json_dict=False)],
-    json: Annotated[bool, Parameter(negative=())] = False,
+    json: Switch = False,
     settings: RequestFlags = None,
     model: ModelFlags = None,
 ) -> int:

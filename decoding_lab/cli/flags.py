@@ -3,16 +3,16 @@
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, TypedDict
 
-from cyclopts import Parameter
+from cyclopts import Parameter, validators
 from pydantic.fields import FieldInfo
 
 from decoding.protocol import LabError
+from decoding_lab.bulk.source import Source
 from decoding_lab.cli.terminal import say
 from decoding_lab.figures import model_line
-from decoding_lab.lab import Lab, load_lab, prepare
+from decoding_lab.lab import Lab, check_lanes, load_lab, prepare
 from decoding_lab.model_settings import ModelSettings
-from decoding_lab.planning import make_plan
-from decoding_lab.settings import Request, Settings
+from decoding_lab.settings import Settings
 from decoding_lab.validation import parse
 
 _FreeText = Annotated[str, Parameter(allow_leading_hyphen=True)]
@@ -37,6 +37,9 @@ _fields = {name: _flag(name, field) for name, field in Settings.model_fields.ite
 _Typed = TypedDict("_Typed", _fields, total=False)  # type: ignore[misc]
 
 ModelFlags = Annotated[ModelSettings | None, Parameter(name="*", group="Model")]
+SourceFlags = Annotated[Source | None, Parameter(name="*", group="Many prompts")]
+Switch = Annotated[bool, Parameter(negative=())]
+Count = Annotated[int, Parameter(validator=validators.Number(gte=1))]
 RequestFlags = Annotated[_Typed | None, Parameter(name="*", group="Request")]
 
 
@@ -47,18 +50,20 @@ def given(flags: Mapping[str, Any] | None) -> dict[str, Any]:
 
 def load(flags: ModelSettings | None, requests: Sequence[Mapping[str, Any]] = ()) -> Lab:
     """Load the models, unless one of `requests` is already known to fail on them."""
-
-    def check_each(check: Any) -> None:
-        for number, request in enumerate(requests, 1):
-            try:
-                check(request)
-            except LabError as error:
-                raise LabError(f"Lane {number}: {error}" if len(requests) > 1 else error) from None
-
     flags = flags or parse(ModelSettings, {})
-    check_each(lambda request: parse(Request, request))
+    lengths = [length for length in check_lanes(requests, lambda r: r.draft_k) if length > 0]
+    if flags.use_vllm and lengths and "vllm_draft_k" not in flags.model_fields_set:
+        flags = flags.model_copy(update={"vllm_draft_k": lengths[0]})
     setup = prepare(flags)
-    check_each(lambda request: make_plan(parse(Request, request), setup))
+    check_lanes(requests, setup.check)
     lab = load_lab(setup)
     say(f"Loaded {model_line(lab.model)}.")
     return lab
+
+
+def load_built_in(flags: ModelSettings | None, requests: Sequence[Mapping[str, Any]] = ()) -> Lab:
+    if flags and not flags.is_built_in:
+        raise LabError(
+            "This command measures the built-in engine. Leave use_vllm and vllm_url out."
+        )
+    return load(flags, requests)

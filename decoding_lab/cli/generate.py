@@ -1,6 +1,5 @@
 """`decoding-lab generate`."""
 
-import sys
 from itertools import takewhile
 from pathlib import Path
 from typing import Annotated, Any
@@ -8,16 +7,12 @@ from typing import Annotated, Any
 from cyclopts import Parameter
 
 from decoding.protocol import LabError
-from decoding_lab.bulk.predictions import Predictions
-from decoding_lab.bulk.rows import read_rows
-from decoding_lab.bulk.run import answer_rows
-from decoding_lab.cli.flags import ModelFlags, RequestFlags, given, load
+from decoding_lab.cli.flags import Count, ModelFlags, RequestFlags, SourceFlags, Switch, given, load
 from decoding_lab.cli.terminal import print_json, print_stream, read_lines, report_problems, say
 from decoding_lab.figures import speed_line
 from decoding_lab.lab import Lab, last
 from decoding_lab.model_settings import ModelSettings
-
-Switch = Annotated[bool, Parameter(negative=())]
+from decoding_lab.validation import parse
 
 
 def generate(
@@ -25,10 +20,12 @@ def generate(
     *,
     json: Switch = False,
     interactive: Switch = False,
-    data_file: Path | None = None,
     predictions_file: Path | None = None,
     overwrite: Switch = False,
     messages: Annotated[str | None, Parameter(metavar="JSON")] = None,
+    ray_address: str | None = None,
+    ray_workers: Count | None = None,
+    source: SourceFlags = None,
     settings: RequestFlags = None,
     model: ModelFlags = None,
 ) -> int:
@@ -38,25 +35,31 @@ def generate(
         prompt: What to answer.
         json: Print the result record instead of the text.
         interactive: Answer single-turn questions until an empty line.
-        data_file: A JSONL file. Each row has a prompt or messages, and may override settings.
-        predictions_file: Where the answers go: .jsonl for records, or .json (the default is
-            predictions.json).
-        overwrite: Replace an existing predictions file.
+        predictions_file: Where a file's answers go: .jsonl, .json, .txt or .csv. By default,
+            predictions.json.
+        overwrite: Replace the results of another run.
         messages: A conversation in OpenAI's shape, in place of a prompt.
+        ray_address: Spread a file over this Ray cluster: its address, auto, or local.
+        ray_workers: How many workers. By default one for each GPU, or else for each node.
     """
     shared = given(settings)
-    sources = [prompt is not None, messages is not None, interactive, data_file is not None]
-    if sum(sources) != 1:
-        raise LabError("Give exactly one of a prompt, --messages, --interactive and --data_file.")
-    if data_file:
+    is_bulk = bool(source and source.name)
+    if sum([prompt is not None, messages is not None, interactive, is_bulk]) != 1:
+        raise LabError(
+            "Give exactly one of a prompt, --messages, --interactive, --data_file and --dataset."
+        )
+    if source and is_bulk:
         if json:
-            raise LabError(
-                "--json is for single answers. For records, use a .jsonl predictions file."
-            )
-        output = Predictions(predictions_file or Path("predictions.json"), data_file, overwrite)
-        return _answer_file(data_file, output, shared, model)
-    if predictions_file or overwrite:
-        raise LabError("--predictions_file and --overwrite need --data_file.")
+            raise LabError("--json is for single answers. For records, write to a .jsonl file.")
+        from decoding_lab.cli.bulk import answer_source  # `--help` need not wait for it
+
+        output, flags = (
+            predictions_file or Path("predictions.json"),
+            model or parse(ModelSettings, {}),
+        )
+        return answer_source(source, shared, flags, output, overwrite, ray_address, ray_workers)
+    if source or predictions_file or overwrite or ray_address or ray_workers:
+        raise LabError("The flags for files, such as --predictions_file, need --data_file.")
     if not interactive:
         request = {**shared, "prompt": prompt, "messages": messages}
         return _answer(load(model, [request]), request, json)
@@ -79,20 +82,3 @@ def _answer(lab: Lab, request: dict[str, Any], as_json: bool) -> int:
         say(f"{speed_line(record)}, seed {record['settings']['seed']}")
     report_problems(record)
     return int("error" in record)
-
-
-def _answer_file(
-    data_file: Path, output: Predictions, shared: dict[str, Any], model: ModelSettings | None
-) -> int:
-    rows = read_rows(data_file)
-    lab = load(model)
-    failed = 0
-    with output.open(lab.model, shared) as write:
-        for row, record in answer_rows(lab, rows, shared):
-            write(record)
-            report_problems(record, f"{data_file}, line {row.line}: ")
-            failed += "error" in record
-            if sys.stderr.isatty():
-                print(f"{row.index + 1} of {len(rows)} rows\r", end="", file=sys.stderr)
-    say(f"Wrote {len(rows)} rows to {output.path}" + (f"; {failed} failed." if failed else "."))
-    return int(failed > 0)

@@ -17,14 +17,19 @@ from decoding_lab.page.markdown import render
 from decoding_lab.records import Message, Record
 
 MOST_LANES = 12  # in one run, which may be a sweep
-PAGE_DEFAULTS = {"top_logprobs": 6}
+ALTERNATIVES = 6
+
+
+def lane_defaults(host: Host) -> dict[str, Any]:
+    """Lanes are traced, where the back end can."""
+    return {"top_logprobs": ALTERNATIVES if host.first_flags.is_built_in else 0, **host.defaults}
 
 
 def run_lanes(host: Host, lanes: Sequence[Mapping[str, Any]], together: bool) -> Updates:
     """Each update lists (lane, change) pairs."""
     if len(lanes) > MOST_LANES:
         raise LabError(f"A run takes at most {MOST_LANES} lanes, not {len(lanes)}.")
-    requests = lane_requests({**PAGE_DEFAULTS, **host.defaults}, lanes)
+    requests = lane_requests(lane_defaults(host), lanes)
     latest: dict[int, Record] = {}
     sent: dict[int, Record] = {}
 

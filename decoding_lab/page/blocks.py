@@ -12,7 +12,7 @@ from starlette.staticfiles import StaticFiles
 from decoding_lab.access import Access
 from decoding_lab.comparison import read_comparison
 from decoding_lab.host import Host
-from decoding_lab.page import answers, catalog, loading, markdown
+from decoding_lab.page import answers, batch, catalog, loading, markdown
 from decoding_lab.page.channel import Updates, deliver, for_browser, reply
 from decoding_lab.page.export import STATIC, export_shell
 from decoding_lab.page.zero_gpu import on_gpu
@@ -74,13 +74,20 @@ def build_page(host: Host, access: Access) -> gr.Blocks:
     def run_chat(messages: list[Any], settings: Mapping[str, Any]) -> Updates:
         yield from answers.run_chat(host, messages, settings)
 
+    @on_gpu
+    def run_batch(asked: dict[str, Any]) -> Updates:
+        yield from batch.run_batch(host, **asked)
+
+    def loadable(request: gr.Request) -> list[str] | None:
+        return access.loadable(request) if host.first_flags.is_built_in else []
+
     def run_load(asked: dict[str, Any], request: gr.Request) -> Updates:
-        flags = loading.chosen_flags(host.first_flags, asked["flags"], access.loadable(request))
+        flags = loading.chosen_flags(host.first_flags, asked["flags"], loadable(request))
         return loading.run_load(host, flags, asked["load"])
 
     def ask(question: str, request: gr.Request) -> str:
         questions: dict[str, Callable[[Any], Any]] = {
-            "catalog": lambda _: catalog.describe(host, access.loadable(request)),
+            "catalog": lambda _: catalog.describe(host, loadable(request)),
             "export_shell": lambda _: export_shell(),
             "markdown": markdown.render,
             "open_comparison": _open_comparison,
@@ -94,6 +101,7 @@ def build_page(host: Host, access: Access) -> gr.Blocks:
         gr.HTML(MASTHEAD, head=STYLES, js_on_load=None, apply_default_css=False)
         _add_tab("compare", lambda asked, _: run_lanes(**asked), ask)
         _add_tab("chat", lambda asked, _: run_chat(**asked), ask)
+        _add_tab("batch", lambda asked, _: run_batch(asked), ask)
         _add_tab("models", run_load, ask)
     page.queue(max_size=access.queue_size, default_concurrency_limit=access.visitors)
     return page

@@ -5,15 +5,16 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from decoding_lab.access import UPLOAD_BYTES
+from decoding_lab.bulk import predictions, readers
 from decoding_lab.comparison import COMPARISON_FORMAT, LARGEST_FILE_BYTES
 from decoding_lab.figures import model_line
 from decoding_lab.host import Host
-from decoding_lab.lab import lab_parts
-from decoding_lab.model_settings import ModelSettings
-from decoding_lab.page.answers import MOST_LANES, PAGE_DEFAULTS
-from decoding_lab.page.controls import LOCATIONS, PAGE_FLAGS, flag_controls, setting_controls
+from decoding_lab.lab import backend_of
+from decoding_lab.model_settings import LOCATIONS, ModelSettings
+from decoding_lab.page.answers import MOST_LANES, lane_defaults
+from decoding_lab.page.controls import PAGE_FLAGS, batch_controls, flag_controls, setting_controls
 from decoding_lab.page.loading import facts
-from decoding_lab.planning import model_defaults
 from decoding_lab.settings import Request, Settings
 
 EXAMPLES = Path(__file__).with_name("examples.json")
@@ -37,25 +38,33 @@ def _loading_note(listed: Sequence[str] | None) -> str:
 def describe(host: Host, listed: Sequence[str] | None) -> dict[str, Any]:
     """`listed` is what this visitor may load: None for anything."""
     with host.borrow() as lab:
-        setup, _ = lab_parts(lab)
-        resolved = model_defaults(Request.model_construct(**host.defaults), setup) | {"seed": None}
+        setup = backend_of(lab).setup
+        resolved = setup.defaults(Request.model_construct(**host.defaults))
         defaults = Settings.model_construct().model_dump() | resolved | dict(host.defaults)
         examples = json.loads(EXAMPLES.read_text(encoding="utf-8"))
-        opening, *others = examples["chat" if defaults["with_prompt"] else "completion"]
+        kind = "chat" if defaults["with_prompt"] else "completion"
+        offered = examples[kind if setup.flags.is_built_in else "sampling"]
         usual, current = _shown_flags(ModelSettings.model_construct()), _shown_flags(setup.flags)
         return {
             "model": lab.model,
             "model_line": model_line(lab.model),
             "facts": facts(lab),
             "controls": setting_controls(),
-            "defaults": defaults | PAGE_DEFAULTS | dict(host.defaults),
+            "defaults": defaults | lane_defaults(host),
+            "plain_defaults": defaults,
             "chat_defaults": defaults | {"with_prompt": True},
-            "opening": opening,
-            "examples": [opening, *others],
+            "examples": offered,
+            "batch_controls": batch_controls(),
+            "batch_endings": predictions.ENDINGS,
+            "readable_endings": readers.ENDINGS,
             "flag_controls": [] if listed == [] else flag_controls(listed),
             "flag_defaults": usual,
             "flags": {name: value for name, value in current.items() if value != usual[name]},
             "loading_note": _loading_note(listed),
-            "limits": {"lanes": MOST_LANES, "file_bytes": LARGEST_FILE_BYTES},
+            "limits": {
+                "lanes": MOST_LANES,
+                "file_bytes": LARGEST_FILE_BYTES,
+                "upload_bytes": UPLOAD_BYTES,
+            },
             "comparison_format": COMPARISON_FORMAT,
         }

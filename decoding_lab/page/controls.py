@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from decoding_lab.model_settings import ModelSettings
+from decoding_lab.bulk.source import Source
+from decoding_lab.model_settings import LOCATIONS, ModelSettings
 from decoding_lab.settings import Settings, group_of
 from decoding_lab.validation import Definitions
 
@@ -22,14 +23,11 @@ NEEDS = {
 KINDS = {"boolean": "switch", "string": "text", "array": "wide", "object": "wide"}
 
 # The flags that the page may change. The hardware, the budgets and trust stay the operator's.
-LOCATIONS = (
-    "base_model", "lora_model", "tokenizer_path",
-    "draft_base_model", "draft_lora_model", "draft_tokenizer_path",
-)  # fmt: skip
 PAGE_FLAGS = (
     *LOCATIONS, "dtype", "load_in_8bit", "load_in_4bit",
     "draft_dtype", "draft_model_load_in_8bit", "draft_model_load_in_4bit",
 )  # fmt: skip
+BATCH_OPTIONS = ("column", "max_rows", "num_ctx", "max_seq_length")
 
 
 def _controls(group: type[Definitions]) -> dict[str, dict[str, Any]]:
@@ -52,6 +50,15 @@ def setting_controls() -> list[dict[str, Any]]:
     controls["stop"]["help"] += r" One on each line; \n is a line break."
     names = sorted(controls, key=lambda name: group_of(name) not in ("Guidance", "Speculation"))
     return [{**controls[name], "group": group_of(name)} for name in names]
+
+
+def batch_controls() -> list[dict[str, Any]]:
+    controls = _controls(Source)
+    groups = ("Rows", "Rows", "Passages", "Passages")
+    return [
+        {**controls[name], "group": group, "kind": "short"}
+        for name, group in zip(BATCH_OPTIONS, groups, strict=True)
+    ]
 
 
 def flag_controls(listed: Sequence[str] | None) -> list[dict[str, Any]]:

@@ -9,13 +9,13 @@ from typing import Any
 import psutil
 
 from decoding.protocol import LabError
+from decoding_lab.backends.setup import Setup
 from decoding_lab.figures import model_line
 from decoding_lab.host import Host
-from decoding_lab.lab import Lab, lab_parts
-from decoding_lab.model_settings import ModelSettings
-from decoding_lab.model_setup import Setup
+from decoding_lab.lab import Lab, backend_of, lab_parts
+from decoding_lab.model_settings import LOCATIONS, ModelSettings
 from decoding_lab.page.channel import Updates, ticks
-from decoding_lab.page.controls import LOCATIONS, PAGE_FLAGS
+from decoding_lab.page.controls import PAGE_FLAGS
 from decoding_lab.validation import parse
 from models import hub
 
@@ -53,6 +53,8 @@ def _draft_fit(setup: Setup) -> str:
 
 
 def facts(lab: Lab) -> list[tuple[str, str]]:
+    if not backend_of(lab).setup.flags.is_built_in:
+        return [("Model", model_line(lab.model))]
     setup, loaded = lab_parts(lab)
     used, free = psutil.Process().memory_info().rss, setup.hardware.free_bytes()
     return [

@@ -6,7 +6,6 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from tests.serving import require, serve
-from tests.tiny import make_tokenizer
 
 expect.set_options(timeout=20_000)
 HOSTILE = '<think>x</think><img src=x onerror="window.ran=1"></script>&amp;'
@@ -17,12 +16,6 @@ LANES = [
     {"speculative_sampling": True, "draft_k": 3},
     {"guidance_scale": 2, "speculative_sampling": True, "draft_k": 3},
 ]
-
-
-def spell(text):
-    """Settings under which the tiny model says exactly `text`."""
-    tokens = make_tokenizer().encode(text, add_special_tokens=False)
-    return {"prefix_token_ids": tokens, "max_new_tokens": len(tokens)}
 
 
 @pytest.fixture(scope="package")

@@ -1,7 +1,8 @@
 from playwright.sync_api import expect
 
 from tests.conftest import MODES
-from tests.page.conftest import HOSTILE, spell
+from tests.page.conftest import HOSTILE
+from tests.tiny import spell
 
 
 def say(visitor, text):

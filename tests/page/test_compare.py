@@ -6,8 +6,9 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.oracles import engine_of
-from tests.page.conftest import HOSTILE, LANES, SHARED, spell
+from tests.page.conftest import HOSTILE, LANES, SHARED
 from tests.serving import lab_of, slow_down, wait_until
+from tests.tiny import spell
 
 
 def expected(lab, lanes=LANES, prompt="Why?"):

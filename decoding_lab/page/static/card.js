@@ -50,7 +50,7 @@ export function createCard(lane, onSelect) {
 
     const isCompared = record && reference && record !== reference;
     const partsAt = isCompared ? parting(record, reference) : -1;
-    const isSame = isCompared && record.finish_reason && same(record.token_ids, reference.token_ids);
+    const isSame = isCompared && record.finish_reason && record.token_ids.length > 0 && same(record.token_ids, reference.token_ids);
     const seed = isCompared && record.settings.seed === reference.settings.seed ? null : record?.settings.seed;
     answer.show(record, colouring, partsAt, selectedAt);
     showComparison([partsAt, isSame, Boolean(record?.tokens), seed], () => [

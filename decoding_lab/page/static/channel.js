@@ -1,6 +1,6 @@
 // A tab's line to the server, over Gradio's own events. The other end is channel.py.
 
-export function createChannel({ element, props, trigger, watch, server }) {
+export function createChannel({ element, props, trigger, watch, server, upload }) {
   let current = null;
 
   function end(error) {
@@ -22,6 +22,7 @@ export function createChannel({ element, props, trigger, watch, server }) {
   });
 
   return {
+    upload,
     /** Resolves when the stream ends or is stopped. */
     stream(request, receive) {
       return new Promise((resolve, reject) => {

@@ -9,7 +9,7 @@ import { recall, remember } from "./remembered.js";
 
 function speedLine(record) {
   const known = figuresOf(record, null).filter(([, value]) => value !== "–");
-  const parts = known.map(([name, value]) => (name === "first token" ? `first after ${value}` : `${value} ${name}`));
+  const parts = known.map(([name, value]) => (name.startsWith("first") ? `first after ${value}` : `${value} ${name}`));
   return [modeName(record.settings), ...parts].join(" · ");
 }
 

@@ -222,7 +222,7 @@ export function mount(root, channel) {
     sweep.element,
   );
   offerExamples();
-  adopt(stored ?? catalog.opening);
+  adopt(stored ?? catalog.examples[0]);
   onCatalog(() => {
     offerExamples();
     rearrange(lanes, kept);

@@ -33,7 +33,7 @@ export function figuresOf(record, reference) {
   const ratio = speed(record) && speed(reference) ? speed(record) / speed(reference) : null;
   return [
     ["tokens/s", format(speed(record), (value) => value.toFixed(1))],
-    ["first token", format(stats.first_token_seconds, (value) => `${value.toFixed(2)} s`)],
+    [stats.cached_prompt_tokens ? "first, warm" : "first token", format(stats.first_token_seconds, (value) => `${value.toFixed(2)} s`)],
     ["vs lane 1", format(ratio, (value) => `${value.toFixed(2)}×`)],
     ["tokens", String(stats.new_tokens)],
     ["accepted", format(acceptance(record), percent)],

@@ -34,7 +34,7 @@ export function mount(root, channel) {
   });
   if (catalog.flag_controls.length) replace(chooser, form.element, h("div", { class: "row" }, buttons));
   replace(root, current, h("div", { class: "panel" }, h("h3", {}, "Load another"), h("p", { class: "muted" }, catalog.loading_note), chooser, progress, alert.element));
-  root.classList.add("narrow", "models");
+  root.classList.add("narrow", "stacked", "models");
   onCatalog(showCurrent);
   showCurrent();
 }

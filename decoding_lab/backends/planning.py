@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-import secrets
 from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, Any
 
 from decoding.protocol import LabError, Variant
 from decoding.sampling import Sampling
 from decoding.task import Guidance, Speculation, Task
+from decoding_lab.backends.protocol import draw_seed
 from decoding_lab.settings import Request, Settings
 from models.prompts import encode_chat, encode_text
 
 if TYPE_CHECKING:
-    from decoding_lab.model_setup import Loaded, Setup
+    from decoding_lab.backends.setup import Loaded, Setup
 
 
 @dataclass(frozen=True)
@@ -23,16 +23,11 @@ class Plan:
     warnings: list[str]
 
 
-def draw_seed() -> int:
-    return secrets.randbelow(2**31)
-
-
 def make_plan(request: Request, setup: Setup, loaded: Loaded | None = None) -> Plan:
     """Without `loaded`, checks all that can be known before the weights load."""
-    defaults = model_defaults(request, setup)
+    defaults = setup.defaults(request)
     warnings = _idle_settings(request, defaults)
-    unset = {name: value for name, value in defaults.items() if getattr(request, name) is None}
-    request = request.model_copy(update=unset)
+    request = request.with_defaults({**defaults, "seed": draw_seed()})
     _check_models(request, setup, loaded)
 
     prompt, guidance = encode_request(request, setup.target.tokenizer)
@@ -70,16 +65,6 @@ def make_plan(request: Request, setup: Setup, loaded: Loaded | None = None) -> P
             "Shorten the prompt, lower max_new_tokens, or raise cache_size."
         )
     return Plan(request, task, warnings)
-
-
-def model_defaults(request: Request, setup: Setup) -> dict[str, Any]:
-    """The defaults that depend on the model or on other settings."""
-    return {
-        "with_prompt": bool(setup.target.tokenizer.chat_template or request.messages),
-        "seed": draw_seed(),
-        "drafter": "model" if setup.draft else "lookup",
-        "draft_schedule": "cost" if request.verification == "coupled" else "heuristic",
-    }
 
 
 def _idle_settings(request: Request, defaults: dict[str, Any]) -> list[str]:
@@ -137,27 +122,19 @@ def _check_models(request: Request, setup: Setup, loaded: Loaded | None) -> None
 
 
 def encode_request(request: Request, tokenizer: Any) -> tuple[list[int], Guidance | None]:
-    system, turns = request.system_prompt, list(request.messages or [])
-    if not request.with_prompt and (system or turns):
-        name = "system_prompt" if system else "messages"
-        raise LabError(f"{name} needs a chat, and this is a raw completion. Turn with_prompt on.")
-    if turns and turns[0]["role"] == "system":
-        system = turns.pop(0)["content"]
-
-    def encode(system: str | None, text: str) -> list[int]:
-        if request.with_prompt:
-            return encode_chat(tokenizer, system, turns or [{"role": "user", "content": text}])
-        return encode_text(tokenizer, text)
-
-    prompt = encode(system, request.prompt or "")
+    system, turns = request.conversation()
+    if request.with_prompt:
+        prompt = encode_chat(tokenizer, system, turns)
+    else:
+        prompt = encode_text(tokenizer, request.prompt or "")
     if request.guidance_scale == 1:
         return prompt, None
     if not request.negative_prompt:
         negative = prompt[-1:]
     elif request.with_prompt:
-        negative = encode(request.negative_prompt, request.prompt or "")
+        negative = encode_chat(tokenizer, request.negative_prompt, turns)
     else:
-        negative = encode(None, request.negative_prompt)
+        negative = encode_text(tokenizer, request.negative_prompt)
     return prompt, Guidance(negative, request.guidance_scale)
 
 

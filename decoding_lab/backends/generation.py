@@ -1,49 +1,25 @@
 """One request on its way through the engine, seen as a growing record."""
 
-from __future__ import annotations
-
-import threading
-from collections.abc import Generator
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 
 from decoding import trace
-from decoding_lab.planning import Plan
-from decoding_lab.records import Candidate, Record, Token, blank_record
-from decoding_lab.settings import Settings
-from decoding_lab.text_stream import TextStream, TokenNames
+from decoding.decoder import Decoder
+from decoding_lab.backends.planning import Plan
+from decoding_lab.backends.text_stream import TextStream, TokenNames
+from decoding_lab.records import Candidate, Record, Token
+from decoding_lab.settings import opening_record
 from decoding_lab.validation import explain
-
-if TYPE_CHECKING:
-    from decoding_lab.model_setup import Loaded
-    from models.checkpoint import Checkpoint
+from models.checkpoint import Checkpoint
 
 
-def stream_records(
-    plan: Plan, checkpoint: Checkpoint, loaded: Loaded, cancel: threading.Event | None
-) -> Generator[Record, None, None]:
-    generation = _Generation(plan, checkpoint, loaded)
-    engine, job = loaded.decoder.engine, generation.job
-    try:
-        yield generation.record(is_final=False)
-        while not job.done:
-            if cancel is not None and cancel.is_set():
-                engine.cancel(job)
-            if generation.has_news:
-                yield generation.record(is_final=False)
-            elif not job.done:
-                engine.advance()
-        yield generation.record(is_final=True)
-    finally:
-        engine.cancel(job)
-
-
-class _Generation:
-    def __init__(self, plan: Plan, checkpoint: Checkpoint, loaded: Loaded) -> None:
+class Generation:
+    def __init__(
+        self, plan: Plan, checkpoint: Checkpoint, decoder: Decoder, model: dict[str, Any]
+    ) -> None:
         request = plan.request
         self._plan = plan
         self._names = TokenNames(checkpoint.tokenizer, plan.task.prompt)
-        self._model = loaded.description
-        self._settings = request.model_dump(mode="json", include=set(Settings.model_fields))
+        self._model = model
         self._text = TextStream(
             checkpoint.tokenizer,
             [] if request.with_prompt else plan.task.prompt,
@@ -52,26 +28,31 @@ class _Generation:
             request.ignore_eos,
         )
         self._tokens: list[Token] = []
-        self._reported = 0
-        self._clock = loaded.decoder.clock
-        self.job, self._answer = loaded.decoder.start(plan.task, self._text.add)
+        self._clock = decoder.clock
+        self._engine = decoder.engine
+        self.job, self._answer = decoder.start(plan.task, self._text.add)
 
     @property
-    def has_news(self) -> bool:
-        return len(self._answer.trace) > self._reported
+    def is_done(self) -> bool:
+        return self.job.done
+
+    @property
+    def error(self) -> Exception | None:
+        return self.job.error
+
+    @property
+    def progress(self) -> int:
+        return len(self._answer.trace)
+
+    def cancel(self) -> None:
+        self._engine.cancel(self.job)
 
     def record(self, is_final: bool) -> Record:
         request, answer = self._plan.request, self._answer
         traces = answer.trace[:]  # another thread may be adding to it
-        self._reported = len(traces)
-        record = blank_record(dict(self._model), dict(self._settings), len(self._plan.task.prompt))
-        if request.messages is not None:
-            record["messages"] = request.messages
-        else:
-            record["prompt"] = request.prompt or ""
+        record = opening_record(request, self._model, self._plan.warnings)
         record["text"] = self._text.final_text() if is_final else self._text.settled_text()
         record["token_ids"] = answer.tokens[: len(traces)]
-        record["warnings"] = list(self._plan.warnings)
         self._count(record, traces)
         if request.top_logprobs:
             fresh = range(len(self._tokens), len(traces))
@@ -88,6 +69,7 @@ class _Generation:
         answer, stats = self._answer, record["stats"]
         sampled = traces[len(self._plan.task.prefix) :]
         ended = traces[-1].time if answer.finish_reason and traces else self._clock()
+        stats["prompt_tokens"] = len(self._plan.task.prompt)
         read = stats["prompt_tokens"] - 1
         stats["cached_prompt_tokens"] = (
             read if answer.is_warm else min(self.job.copied_tokens, read)

@@ -1,11 +1,16 @@
 """From model flags to loaded models, in two stages, so that mistakes show before weights load."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from decoding.decoder import Decoder
-from decoding.protocol import LabError
+from decoding.protocol import LabError, Variant
+from decoding_lab.backends.generation import Generation
+from decoding_lab.backends.planning import encode_request, make_plan
+from decoding_lab.backends.protocol import Run
 from decoding_lab.model_settings import ModelSettings
+from decoding_lab.settings import Request
 from models.checkpoint import Checkpoint, ModelSpec
 from models.hardware import Hardware
 from models.loading import LoadedModel, Loader, check_memory
@@ -20,10 +25,31 @@ def _bits(eight: bool, four: bool) -> Literal[4, 8] | None:
 
 @dataclass(frozen=True)
 class Loaded:
+    """The built-in engine as a back end."""
+
+    setup: "Setup"
     target: LoadedModel
     draft: LoadedModel | None
     decoder: Decoder
     description: dict[str, Any]  # the model flags as resolved
+
+    def plan(self, request: Request, starts_warm: bool = False) -> Callable[[], Run]:
+        plan = make_plan(request, self.setup, self)
+        plan = replace(plan, task=replace(plan.task, starts_warm=starts_warm))
+        return lambda: Generation(plan, self.setup.target, self.decoder, self.description)
+
+    def measure(self, request: Request) -> tuple[int, int]:
+        request = request.with_defaults(self.setup.defaults(request))
+        prompt, guidance = encode_request(request, self.setup.target.tokenizer)
+        lengths = [len(prompt), len(guidance.negative_prompt)] if guidance else [len(prompt)]
+        budget = self.decoder.engine.cache_size // len(lengths)
+        return max(lengths), min(self.setup.target.context_limit, budget)
+
+    def advance(self) -> None:
+        self.decoder.engine.advance()
+
+    def close(self, reason: str) -> None:
+        self.decoder.engine.close(reason)
 
 
 class Setup:
@@ -68,6 +94,19 @@ class Setup:
             trust_remote_code=flags.trust_remote_code,
         )
 
+    def defaults(self, request: Request) -> dict[str, Any]:
+        return {
+            "with_prompt": bool(self.target.tokenizer.chat_template or request.messages),
+            "drafter": "model" if self.draft else "lookup",
+            "draft_schedule": "cost" if request.verification == "coupled" else "heuristic",
+        }
+
+    def check(self, request: Request) -> None:
+        make_plan(request, self)
+
+    def variant(self, checkpoint: Checkpoint, length: int, lora_scale: float = 1.0) -> Variant:
+        return Variant(lora_scale)
+
     def load(self) -> Loaded:
         models = [loader.load() for loader in self._loaders]
         target, draft = models[0], models[1] if self.draft else None
@@ -90,4 +129,4 @@ class Setup:
         }
         draft_runner = draft.runner if draft else None
         decoder = Decoder(target.runner, draft_runner, cache_size, self.flags.max_batch_size)
-        return Loaded(target, draft, decoder, description)
+        return Loaded(self, target, draft, decoder, description)

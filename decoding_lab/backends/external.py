@@ -1,0 +1,97 @@
+"""What vLLM and servers share: the settings that they take, and a record made from their pieces."""
+
+import time
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, Literal
+
+from decoding.protocol import LabError
+from decoding_lab.backends.protocol import draw_seed
+from decoding_lab.model_settings import ModelSettings
+from decoding_lab.records import Record
+from decoding_lab.settings import Request, opening_record
+from decoding_lab.validation import Definitions, explain
+
+# These have the same name and meaning in vLLM.
+SAMPLING = (
+    "temperature", "top_k", "top_p", "min_p", "seed", "stop", "ignore_eos", "logit_bias",
+    "repetition_penalty", "presence_penalty", "frequency_penalty",
+)  # fmt: skip
+HONOURED = {*SAMPLING, "prompt", "messages", "with_prompt", "system_prompt", "max_new_tokens"}
+
+
+def refuse_others(values: Definitions, honoured: Collection[str], flag: str) -> None:
+    for name, value in values.model_dump(exclude_defaults=True).items():
+        if name not in honoured and value not in (None, "", [], {}):
+            what = "guidance" if name in ("guidance_scale", "negative_prompt") else "that"
+            raise LabError(
+                f"{name} cannot be used with {flag}, which does not offer {what}. "
+                f"Leave one of them out."
+            )
+
+
+def describe_flags(flags: ModelSettings, **resolved: Any) -> dict[str, Any]:
+    return {**flags.model_dump(), "draft_base_model": flags.draft, **resolved}
+
+
+def resolve(request: Request, defaults: dict[str, Any]) -> Request:
+    request = request.with_defaults({**defaults, "seed": draw_seed()})
+    request.conversation()
+    return request
+
+
+class ExternalRun:
+    def __init__(self, request: Request, model: dict[str, Any], warnings: Sequence[str]) -> None:
+        self.is_done = False
+        self.error: Exception | None = None
+        self.on_cancel: Callable[[], None] = lambda: None
+        self.counts: dict[str, int] = {}  # stats as the engine reports them
+        self._request, self._model, self._warnings = request, model, warnings
+        self._pieces: list[tuple[str, Sequence[int], float]] = []
+        self._reason: Literal["stop", "length", "cancelled", "error"] = "cancelled"
+        self._started = self._ended = time.perf_counter()
+
+    @property
+    def progress(self) -> int:
+        return len(self._pieces)
+
+    def add(self, text: str, token_ids: Sequence[int]) -> None:
+        if (text or token_ids) and not self.is_done:
+            self._pieces.append((text, token_ids, time.perf_counter()))
+
+    def end(self, outcome: str | Exception) -> None:
+        """With an error, or a finish reason in OpenAI's words."""
+        if self.is_done:
+            return
+        if isinstance(outcome, str) and outcome not in ("stop", "length", "cancelled"):
+            outcome = LabError(f"The answer ended early, with the reason {outcome!r}.")
+        if isinstance(outcome, Exception):
+            self.error, self._reason = outcome, "error"
+        else:
+            self._reason = outcome  # type: ignore[assignment]
+        self._ended, self.is_done = time.perf_counter(), True
+
+    def cancel(self) -> None:
+        if not self.is_done:
+            self.end("cancelled")
+            self.on_cancel()
+
+    def record(self, is_final: bool) -> Record:
+        pieces = self._pieces[:]
+        record = opening_record(self._request, self._model, self._warnings)
+        record["text"] = "".join(text for text, _, _ in pieces)
+        record["token_ids"] = [token for _, tokens, _ in pieces for token in tokens]
+        stats = record["stats"]
+        stats["prompt_tokens"] = self.counts.get("prompt_tokens", 0)
+        stats["cached_prompt_tokens"] = self.counts.get("cached_prompt_tokens", 0)
+        stats["new_tokens"] = self.counts.get("new_tokens", len(record["token_ids"]) or len(pieces))
+        stats["seconds"] = (self._ended if is_final else time.perf_counter()) - self._started
+        if pieces:
+            stats["first_token_seconds"] = pieces[0][2] - self._started
+            if span := pieces[-1][2] - pieces[0][2]:
+                later = stats["new_tokens"] - max(len(pieces[0][1]), 1)
+                stats["tokens_per_second"] = later / span
+        if is_final:
+            record["finish_reason"] = self._reason
+            if self.error:
+                record["error"] = explain(self.error)[0]
+        return record

@@ -1,0 +1,192 @@
+"""A running vLLM, llama.cpp or other OpenAI-compatible server. It applies its own chat template."""
+
+import json
+import os
+import threading
+from collections.abc import Callable
+from typing import Any, Self
+
+import httpx
+import tenacity
+from httpx_sse import EventSource
+
+from decoding.protocol import LabError
+from decoding_lab.backends import external
+from decoding_lab.backends.external import ExternalRun
+from decoding_lab.backends.protocol import Run, Unavailable
+from decoding_lab.model_settings import ModelSettings
+from decoding_lab.settings import Request
+
+FLAGS = {"vllm_url", "vllm_timeout", "base_model", "lora_model", "max_batch_size"}
+ATTEMPTS, FIRST_PAUSE_SECONDS, CONNECT_SECONDS = 5, 0.5, 10
+PASSING_STATUSES = {408, 429, 502, 503, 504}
+KNOWN_SERVERS = ("vllm", "llamacpp")  # by `owned_by`
+NOT_IN_OPENAI = {"top_k": 0, "min_p": 0, "repetition_penalty": 1, "ignore_eos": False}  # when off
+LLAMA_CPP_ORDER = ["penalties", "temperature", "top_k", "top_p", "min_p"]
+
+
+def _raise_for_status(response: httpx.Response, url: str) -> None:
+    if response.is_success:
+        return
+    detail = " ".join(response.read().decode(errors="replace").split())[:300]
+    hint = " Put its key in VLLM_API_KEY." if response.status_code == 401 else ""
+    kind = Unavailable if response.status_code in PASSING_STATUSES else LabError
+    raise kind(f"{url} answered {response.status_code}: {detail}{hint}")
+
+
+class Remote:
+    """Both the prepared and the loaded back end."""
+
+    def __init__(self, flags: ModelSettings) -> None:
+        external.refuse_others(flags, FLAGS | {"draft_base_model"}, "vllm_url")
+        if flags.draft:
+            raise LabError(
+                "With vllm_url the server chooses the draft. Leave draft_base_model out."
+            )
+        self.flags = flags
+        self.description: dict[str, Any] = {}
+        self._url = (flags.vllm_url or "").rstrip("/").removesuffix("/v1") + "/v1"
+        key = os.environ.get("VLLM_API_KEY")
+        self._client = httpx.Client(
+            headers={"Authorization": f"Bearer {key}"} if key else {},
+            timeout=httpx.Timeout(flags.vllm_timeout, connect=CONNECT_SECONDS),
+            limits=httpx.Limits(max_connections=None),
+        )
+        self._places = threading.BoundedSemaphore(flags.max_batch_size)
+        self._news = threading.Condition()
+        self._runs: set[ExternalRun] = set()
+        self._served: dict[str, Any] = {}
+
+    @property
+    def setup(self) -> Self:
+        return self
+
+    def defaults(self, request: Request) -> dict[str, Any]:
+        return {"with_prompt": True}
+
+    def check(self, request: Request) -> None:
+        external.refuse_others(request, external.HONOURED, "vllm_url")
+
+    def load(self) -> Self:
+        try:
+            response = self._client.get(f"{self._url}/models", timeout=CONNECT_SECONDS)
+            _raise_for_status(response, self._url)
+            served = {model["id"]: model for model in response.json()["data"]}
+            first = next(iter(served))
+        except httpx.HTTPError as error:
+            raise LabError(f"Cannot reach {self._url}: {error}. Is the server running?") from None
+        except (ValueError, KeyError, TypeError, StopIteration):
+            raise LabError(f"{self._url}/models lists no model. Check vllm_url.") from None
+        flags = self.flags
+        base = flags.base_model if "base_model" in flags.model_fields_set else first
+        if missing := [name for name in (base, flags.lora_model) if name and name not in served]:
+            raise LabError(f"{self._url} does not serve {missing[0]}, only {', '.join(served)}.")
+        self._served = served[flags.lora_model or base]
+        self.description = external.describe_flags(flags, base_model=base, device=self._url)
+        return self
+
+    def measure(self, request: Request) -> None:
+        return None
+
+    def plan(self, request: Request, starts_warm: bool = False) -> Callable[[], Run]:
+        self.check(request)
+        request = external.resolve(request, self.defaults(request))
+        body, warnings = self._body(request)
+
+        def start() -> Run:
+            run = ExternalRun(request, self.description, warnings)
+            self._runs.add(run)
+            threading.Thread(target=self._fetch, args=(run, body), daemon=True).start()
+            return run
+
+        return start
+
+    def _body(self, request: Request) -> tuple[dict[str, Any], list[str]]:
+        body = request.model_dump(mode="json", include=set(external.SAMPLING), exclude_none=True)
+        body.update(model=self._served["id"], max_tokens=request.max_new_tokens, stream=True)
+        body["stream_options"] = {"include_usage": True}
+        system, turns = request.conversation()
+        if request.with_prompt:
+            body["messages"] = [{"role": "system", "content": system}] * (
+                system is not None
+            ) + turns
+        else:
+            body["prompt"] = request.prompt
+        owner = self._served.get("owned_by")
+        if owner == "vllm":
+            body["return_token_ids"] = True
+        elif owner == "llamacpp":
+            body["repeat_penalty"], body["samplers"] = request.repetition_penalty, LLAMA_CPP_ORDER
+            body["repeat_last_n"] = self._served.get("meta", {}).get("n_ctx_train", 4096)
+            body["seed"] %= 2**32 - 1  # the largest means a random seed
+        if owner in KNOWN_SERVERS:
+            return body, []
+        body = {name: value for name, value in body.items() if value != NOT_IN_OPENAI.get(name)}
+        unsure = ", ".join(name for name in NOT_IN_OPENAI if name in body)
+        return body, [f"This server may ignore {unsure}, which OpenAI's API lacks."] * bool(unsure)
+
+    def _fetch(self, run: ExternalRun, body: dict[str, Any]) -> None:
+        # Once text has been shown, a second try could contradict it.
+        retrying = tenacity.Retrying(
+            retry=tenacity.retry_if_exception(
+                lambda error: isinstance(error, Unavailable) and not run.progress
+            ),
+            wait=tenacity.wait_exponential(FIRST_PAUSE_SECONDS),
+            stop=tenacity.stop_after_attempt(ATTEMPTS),
+            reraise=True,
+        )
+        try:
+            with self._places:
+                retrying(self._read, run, body)
+        except Exception as error:
+            run.end(error)
+        self._runs.discard(run)
+        self._announce()
+
+    def _read(self, run: ExternalRun, body: dict[str, Any]) -> None:
+        if run.is_done:
+            return
+        reason, route = None, "chat/completions" if "messages" in body else "completions"
+        try:
+            with self._client.stream("POST", f"{self._url}/{route}", json=body) as response:
+                _raise_for_status(response, self._url)
+                for event in EventSource(response).iter_sse():
+                    if run.is_done:
+                        return  # closing the connection stops the server's work
+                    if event.data not in ("", "[DONE]"):
+                        reason = self._take(run, event.json()) or reason
+                    self._announce()
+        except httpx.TransportError as error:
+            raise Unavailable(f"No answer from {self._url}: {error or 'timed out'}.") from None
+        if reason is None:
+            raise Unavailable(f"{self._url} broke off its answer.")
+        run.end(reason)
+
+    def _take(self, run: ExternalRun, event: dict[str, Any]) -> str | None:
+        if "error" in event:
+            raise LabError(f"{self._url} failed: {json.dumps(event['error'])[:300]}")
+        if usage := event.get("usage"):
+            run.counts = {
+                "prompt_tokens": usage["prompt_tokens"],
+                "new_tokens": usage["completion_tokens"],
+                "cached_prompt_tokens": (usage.get("prompt_tokens_details") or {}).get(
+                    "cached_tokens", 0
+                ),
+            }
+        choice = (event.get("choices") or [{}])[0]
+        text = choice.get("text") or choice.get("delta", {}).get("content") or ""
+        run.add(text, choice.get("token_ids") or ())
+        reason: str | None = choice.get("finish_reason")
+        return reason
+
+    def _announce(self) -> None:
+        with self._news:
+            self._news.notify_all()
+
+    def advance(self) -> None:
+        with self._news:
+            self._news.wait(0.05)
+
+    def close(self, reason: str) -> None:
+        for run in self._runs.copy():
+            run.end(LabError(reason))

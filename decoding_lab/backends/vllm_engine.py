@@ -1,0 +1,178 @@
+"""vLLM in this process. Prompts are templated here, as for the built-in engine."""
+
+import importlib
+import importlib.util
+import os
+import threading
+from collections.abc import Callable
+from functools import cached_property
+from itertools import count
+from pathlib import Path
+from typing import Any, Self
+
+from decoding.protocol import LabError
+from decoding_lab.backends import external
+from decoding_lab.backends.external import ExternalRun
+from decoding_lab.backends.planning import encode_request
+from decoding_lab.backends.protocol import Run
+from decoding_lab.model_settings import ModelSettings
+from decoding_lab.settings import Request
+
+FLAGS = {
+    "use_vllm", "vllm_draft_k", "base_model", "lora_model", "tokenizer_path", "dtype", "gpus",
+    "draft_base_model", "max_batch_size", "trust_remote_code",
+}  # fmt: skip
+LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # the only ones that vLLM takes
+LIMITS = {"temperature": 2, "presence_penalty": 2, "frequency_penalty": 2}
+
+
+class Vllm:
+    """Both the prepared and the loaded back end."""
+
+    def __init__(self, flags: ModelSettings) -> None:
+        external.refuse_others(flags, FLAGS, "use_vllm")
+        if flags.dtype == "int8":
+            raise LabError("dtype int8 belongs to the built-in engine, and use_vllm lacks it.")
+        self.flags = flags
+        self.description = external.describe_flags(
+            flags, draft_dtype=flags.draft and flags.dtype, device="vllm"
+        )
+        self._runs: dict[str, ExternalRun] = {}
+        self._names = map(str, count())
+        self._lock = threading.RLock()  # vLLM's engine is not for several threads
+
+    @property
+    def setup(self) -> Self:
+        return self
+
+    @cached_property
+    def _checkpoint(self) -> Any:
+        from models.checkpoint import Checkpoint, ModelSpec  # a refusal need not wait for torch
+
+        flags = self.flags
+        names = (flags.base_model, flags.lora_model, flags.tokenizer_path)
+        return Checkpoint(ModelSpec(*names, trust_remote_code=flags.trust_remote_code))
+
+    def defaults(self, request: Request) -> dict[str, Any]:
+        return {"with_prompt": bool(self._checkpoint.tokenizer.chat_template or request.messages)}
+
+    def check(self, request: Request) -> None:
+        honoured = external.HONOURED | {"speculative_sampling", "draft_k"}
+        external.refuse_others(request, honoured, "use_vllm")
+        for name, limit in LIMITS.items():
+            if abs(getattr(request, name)) > limit:
+                raise LabError(f"With use_vllm, {name} cannot go past {limit}.")
+        if (request.speculative_sampling or request.draft_k > 0) and not self.flags.draft:
+            raise LabError("With use_vllm, speculative_sampling needs a draft_base_model.")
+        if 0 < request.draft_k != self.flags.vllm_draft_k:
+            raise LabError(
+                f"vLLM fixes its draft length when it loads, at {self.flags.vllm_draft_k}. "
+                "Set vllm_draft_k in place of draft_k."
+            )
+
+    def engine_arguments(self) -> dict[str, Any]:
+        flags = self.flags
+        arguments: dict[str, Any] = {
+            "model": flags.base_model,
+            "tokenizer": self._checkpoint.tokenizer.name_or_path,
+            "dtype": flags.dtype,
+            "tensor_parallel_size": len(flags.gpus.split(",")) if flags.gpus else 1,
+            "max_num_seqs": flags.max_batch_size,
+            "trust_remote_code": flags.trust_remote_code,
+        }
+        if flags.lora_model:
+            from peft import PeftConfig
+
+            config = PeftConfig.from_pretrained(flags.lora_model)
+            rank = max([config.r, *config.rank_pattern.values()])
+            fitting = next((allowed for allowed in LORA_RANKS if allowed >= rank), rank)
+            arguments.update(enable_lora=True, max_lora_rank=fitting)
+        if flags.draft:
+            arguments["speculative_config"] = {
+                "method": "draft_model",
+                "model": flags.draft,
+                "num_speculative_tokens": flags.vllm_draft_k,
+            }
+        return arguments
+
+    def load(self) -> Self:
+        if not importlib.util.find_spec("vllm"):
+            raise LabError("use_vllm needs vLLM, which is not installed. See docs/scaling.md.")
+        from models import hub
+
+        if self.flags.gpus:
+            os.environ["CUDA_VISIBLE_DEVICES"] = self.flags.gpus
+        os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")  # stdout is for results
+        os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
+        with hub.reading(f"{self.flags.base_model} in vLLM"):
+            self._vllm = importlib.import_module("vllm")
+            self._llm = self._vllm.LLM(**self.engine_arguments())
+            self._engine, self._adapter = self._llm.llm_engine, None
+            if name := self.flags.lora_model:
+                path = str(Path(name).resolve()) if Path(name).is_dir() else name
+                requests = importlib.import_module("vllm.lora.request")
+                self._adapter = requests.LoRARequest("adapter", 1, path)
+        return self
+
+    def _encode(self, request: Request) -> list[int]:
+        request = request.with_defaults(self.defaults(request))
+        return encode_request(request, self._checkpoint.tokenizer)[0]
+
+    def measure(self, request: Request) -> tuple[int, int]:
+        return len(self._encode(request)), self._engine.model_config.max_model_len
+
+    def plan(self, request: Request, starts_warm: bool = False) -> Callable[[], Run]:
+        self.check(request)
+        request, tokens = external.resolve(request, self.defaults(request)), self._encode(request)
+        if len(tokens) >= (limit := self._engine.model_config.max_model_len):
+            raise LabError(
+                f"The prompt takes {len(tokens):,} tokens, and the context holds {limit:,}."
+            )
+        warnings = []
+        if self.flags.draft and not request.speculative_sampling:
+            warnings.append("With a draft loaded, vLLM speculates for every request.")
+
+        def start() -> Run:
+            run = ExternalRun(request, self.description, warnings)
+            run.counts["prompt_tokens"] = len(tokens)
+            with self._lock:
+                name = next(self._names)
+                try:
+                    parameters = self._vllm.SamplingParams(
+                        max_tokens=request.max_new_tokens,
+                        output_kind=self._vllm.sampling_params.RequestOutputKind.DELTA,
+                        **request.model_dump(include=set(external.SAMPLING)),
+                    )
+                    prompt = {"prompt_token_ids": tokens}
+                    self._engine.add_request(name, prompt, parameters, lora_request=self._adapter)
+                except Exception as error:
+                    run.end(error)
+                else:
+                    self._runs[name], run.on_cancel = run, lambda: self._abort(name)
+            return run
+
+        return start
+
+    def _abort(self, name: str) -> None:
+        with self._lock:
+            if self._runs.pop(name, None):
+                self._engine.abort_request([name])
+
+    def advance(self) -> None:
+        with self._lock:
+            try:
+                outputs = self._engine.step() if self._runs else []
+            except Exception as error:
+                self.close(f"vLLM failed: {error}")
+                return
+            for output in outputs:
+                if run := self._runs.get(output.request_id):
+                    piece = output.outputs[0]
+                    run.add(piece.text, piece.token_ids)
+                    if output.finished:
+                        self._runs.pop(output.request_id).end(piece.finish_reason)
+
+    def close(self, reason: str) -> None:
+        with self._lock:
+            while self._runs:
+                self._runs.popitem()[1].end(LabError(reason))

@@ -1,0 +1,83 @@
+"""The resume file: a header that identifies the run, then each row as it ends, in any order."""
+
+import json
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from decoding.protocol import LabError
+from decoding_lab.records import Record
+
+RESUME_FORMAT = 1
+
+
+def _differences(stored: Mapping[str, Any], current: Mapping[str, Any]) -> list[str]:
+    return [name for name in {**stored, **current} if stored.get(name) != current.get(name)]
+
+
+class Journal:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.offsets: dict[int, int] = {}  # of each row's line, by its index
+
+    def stored_seed(self, identity: Mapping[str, Any]) -> int | None:
+        """The seed of the unfinished run here, if there is one. It must have this `identity`."""
+        if not self.path.exists():
+            return None
+        with self.path.open("rb") as file:
+            line = file.readline()
+        if not line.endswith(b"\n"):  # cut off before its first row
+            return None
+        try:
+            header = json.loads(line)
+            if header["format"] != RESUME_FORMAT:
+                raise LabError(f"{self.path} is from a later release. Update Decoding Lab.")
+            changed, seed = _differences(header["run"], identity), int(header["seed"])
+        except (ValueError, KeyError, TypeError):
+            raise LabError(f"{self.path} is not a resume file. Move it, or --overwrite.") from None
+        if changed:
+            raise LabError(
+                f"{self.path} holds an unfinished run that differs in: {', '.join(changed)}. "
+                "Repeat its command to resume it, write somewhere else, or pass --overwrite."
+            )
+        return seed
+
+    def begin(self, identity: Mapping[str, Any], seed: int) -> None:
+        self._file = self.path.open("w+b")
+        self._append([{"format": RESUME_FORMAT, "run": identity, "seed": seed}])
+
+    def resume(self) -> None:
+        """A line that a crash cut short or damaged is passed over, and its row is run again."""
+        self._file = self.path.open("r+b")
+        end = len(self._file.readline())
+        for line in self._file:
+            if not line.endswith(b"\n"):
+                break
+            try:
+                self.offsets[json.loads(line)["index"]] = end
+            except (ValueError, KeyError, TypeError):
+                continue
+            finally:
+                end += len(line)
+        self._file.truncate(end)
+
+    def _append(self, entries: Iterable[Mapping[str, Any]]) -> None:
+        self._file.seek(0, os.SEEK_END)
+        for entry in entries:
+            if "index" in entry:
+                self.offsets[entry["index"]] = self._file.tell()
+            self._file.write(json.dumps(entry).encode() + b"\n")
+        self._file.flush()
+        os.fsync(self._file.fileno())
+
+    def add(self, records: Mapping[int, Record]) -> None:
+        self._append({"index": index, "record": record} for index, record in records.items())
+
+    def read(self, index: int) -> Record:
+        self._file.seek(self.offsets[index])
+        record: Record = json.loads(self._file.readline())["record"]
+        return record
+
+    def close(self) -> None:
+        self._file.close()

@@ -1,0 +1,49 @@
+"""Retrieved passages, set before a row's question."""
+
+from bisect import bisect_left
+from typing import Any
+
+from decoding.protocol import LabError
+from decoding_lab.backends.protocol import Backend
+from decoding_lab.settings import LONGEST_TEXT, Request
+
+
+def _passage(passage: Any) -> str:
+    if isinstance(passage, dict) and isinstance(passage.get("text"), str):
+        return f"{passage.get('title') or ''}\n{passage['text']}".strip()
+    if not isinstance(passage, str):
+        raise LabError('Each of ctxs must be text, or like {"title": "…", "text": "…"}.')
+    return passage
+
+
+def _before_question(request: Request, text: str) -> Request:
+    if not (text := text.strip()):
+        return request
+    if request.messages is None:
+        return request.model_copy(update={"prompt": f"{text}\n\n{request.prompt}"})
+    messages = request.messages[:]
+    at = max(index for index, message in enumerate(messages) if message["role"] == "user")
+    messages[at] = {"role": "user", "content": f"{text}\n\n{messages[at]['content']}"}
+    return request.model_copy(update={"messages": messages})
+
+
+def add_passages(
+    request: Request, passages: Any, count: int, most_tokens: int | None, backend: Backend
+) -> tuple[Request, list[str]]:
+    """The request with its passages, trimmed from their end if need be; and warnings."""
+    if not isinstance(passages, list):
+        raise LabError("num_ctx needs a list of passages in ctxs, and this row has none.")
+    text = "\n\n".join(map(_passage, passages[:count]))[:LONGEST_TEXT]
+
+    def overflows(length: int) -> bool:
+        if (size := backend.measure(_before_question(request, text[:length]))) is None:
+            return False
+        return size[0] + request.max_new_tokens > min(size[1], most_tokens or size[1])
+
+    if not overflows(len(text)):
+        return _before_question(request, text), []
+    length = max(bisect_left(range(len(text)), True, key=overflows) - 1, 0)
+    warning = (
+        f"To leave room for the answer, passages were cut to {length} of {len(text)} characters."
+    )
+    return _before_question(request, text[:length]), [warning]

@@ -1,0 +1,99 @@
+"""Which rows a run takes, and what can be said of them before any model loads."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from hashlib import blake2b
+from itertools import islice
+from pathlib import Path
+from typing import Self
+
+from pydantic import Field, model_validator
+
+from decoding.protocol import LabError
+from decoding_lab.bulk.readers import read_dataset, read_file
+from decoding_lab.bulk.rows import PROMPT_FIELDS, Row, find_field, prompt_field
+from decoding_lab.validation import Definitions
+
+MOST_COLUMNS = 1000
+
+
+class Source(Definitions):
+    data_file: Path | None = Field(
+        None, description="Prompts as .txt, .jsonl, .json, .csv, .tsv or .parquet."
+    )
+    dataset: str | None = Field(None, description="A Hugging Face data set, or a folder of one.")
+    dataset_config: str | None = Field(None, description="The data set's configuration.")
+    dataset_split: str | None = Field(None, description="The data set's split.")
+    column: str | None = Field(
+        None, description=f"The prompt's field. By default, one of {', '.join(PROMPT_FIELDS)}."
+    )
+    start_idx: int = Field(0, ge=0, description="The first row to take, from 0.")
+    end_idx: int | None = Field(None, ge=1, description="The row to stop before.")
+    max_rows: int | None = Field(None, ge=1, description="The most rows to take.")
+    num_ctx: int = Field(
+        0, ge=0, description="Put this many of a row's ctxs passages before its question."
+    )
+    max_seq_length: int | None = Field(
+        None,
+        ge=1,
+        description="Trim passages so that prompt and answer fit this many tokens. "
+        "By default, the model's context.",
+    )
+
+    @model_validator(mode="after")
+    def _agree(self) -> Self:
+        if self.data_file and self.dataset:
+            raise ValueError("Give data_file or dataset, not both.")
+        if not self.dataset and (self.dataset_config or self.dataset_split):
+            raise ValueError("dataset_config and dataset_split need a dataset.")
+        if self.end_idx is not None and self.end_idx <= self.start_idx:
+            raise ValueError("end_idx must be above start_idx.")
+        if self.max_seq_length and not self.num_ctx:
+            raise ValueError("max_seq_length trims passages, so it needs num_ctx.")
+        return self
+
+    @property
+    def name(self) -> str:
+        return str(self.data_file or self.dataset or "")
+
+    def rows(self) -> Iterator[Row]:
+        if self.data_file:
+            rows = read_file(self.data_file, self.column)
+        else:
+            rows = read_dataset(self.name, self.dataset_config, self.dataset_split)
+        return islice(islice(rows, self.start_idx, self.end_idx), self.max_rows)
+
+
+@dataclass(frozen=True)
+class Survey:
+    count: int
+    digest: str
+    columns: list[str]
+    first: Row
+
+
+def survey(source: Source) -> Survey:
+    """Reads all the rows once, so that a file that is wrong as a whole fails at once."""
+    count, digest, first, has_prompts = 0, blake2b(digest_size=16), None, False
+    columns: dict[str, None] = {}
+    for row in source.rows():
+        count, first = count + 1, first or row
+        digest.update(json.dumps([row.index, row.fields]).encode())
+        if not row.problem:
+            has_prompts |= bool(prompt_field(row.fields, source.column))
+            columns |= dict.fromkeys(row.fields)
+        if len(columns) > MOST_COLUMNS:
+            raise LabError(f"{source.name} has more than {MOST_COLUMNS} fields.")
+    if first is None:
+        after = f" from start_idx {source.start_idx} on" if source.start_idx else ""
+        raise LabError(f"{source.name} has no rows{after}.")
+    if not columns and first.problem:
+        raise LabError(f"{source.name} has no readable row. At {first.place}: {first.problem}")
+    if not has_prompts:
+        missing = f"no field {source.column!r}" if source.column else "no obvious prompt field"
+        names = ", ".join(repr(name[:40]) for name in islice(columns, 20))
+        raise LabError(f"{source.name} has {missing}. Name one with --column, of: {names}.")
+    if source.num_ctx and not find_field(columns, "ctxs"):
+        raise LabError(f"num_ctx needs passages in a field ctxs, and {source.name} has none.")
+    return Survey(count, digest.hexdigest(), list(columns), first)

@@ -1,0 +1,1 @@
+"""Quality under a setting, measured through the engine's own code."""

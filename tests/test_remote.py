@@ -1,0 +1,175 @@
+"""`vllm_url`, against a real llama-server and against a server that misbehaves."""
+
+import json
+import shutil
+import subprocess
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from types import SimpleNamespace
+
+import httpx
+import pytest
+
+from decoding_lab import Lab, LabError
+from decoding_lab.backends import remote
+from decoding_lab.cli import run
+from tests.serving import free_port, require, wait_until
+from tests.tiny_gguf import save_gguf
+
+GREEDY = {"temperature": 0, "repetition_penalty": 1, "max_new_tokens": 12}
+LETTERS = {"logit_bias": dict.fromkeys(range(67, 93), 30)}  # so that the text is valid UTF-8
+
+
+@pytest.fixture(scope="module")
+def llama_server(base, tmp_path_factory):
+    program, port = require(shutil.which("llama-server"), "llama-server"), free_port()
+    model = save_gguf(base, tmp_path_factory.mktemp("gguf") / "tiny.gguf")
+    flags = ["--host", "127.0.0.1", "--port", str(port), "--threads", "1", "--alias", "tiny"]
+    flags += ["--ctx-size", "1024", "--parallel", "2", "--jinja", "-ctk", "f32", "-ctv", "f32"]
+    url = f"http://127.0.0.1:{port}"
+
+    def is_ready():
+        assert server.poll() is None
+        try:
+            return httpx.get(f"{url}/health").is_success
+        except httpx.TransportError:
+            return False
+
+    with subprocess.Popen([program, "--model", model, *flags], stderr=subprocess.DEVNULL) as server:
+        try:
+            wait_until(is_ready)
+            yield url
+        finally:
+            server.kill()
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"system_prompt": "Be brief."}, {"with_prompt": False}, {"repetition_penalty": 1.3}],
+    ids=str,
+)
+def test_llama_server_gives_our_text(llama_server, lab, settings):
+    theirs, ours = (
+        each.generate("Why?", **GREEDY | LETTERS | settings)
+        for each in (Lab(vllm_url=llama_server), lab)
+    )
+    assert (theirs["text"], theirs["finish_reason"]) == (ours["text"], "length")
+    for name in ("prompt_tokens", "new_tokens"):
+        assert theirs["stats"][name] == ours["stats"][name]
+    assert (theirs["model"]["base_model"], theirs["warnings"]) == ("tiny", [])
+
+
+def test_llama_server_answers_a_file_and_its_refusals_are_named(llama_server, tmp_path, capsys):
+    (tmp_path / "in.txt").write_text("\n".join(["Why?"] * 5 + ["x" * 600]))
+    files = [
+        "--data_file",
+        str(tmp_path / "in.txt"),
+        "--predictions_file",
+        str(tmp_path / "o.json"),
+    ]
+    settings = [
+        "--max_new_tokens",
+        "9",
+        "--temperature",
+        "2",
+        "--logit_bias",
+        json.dumps(LETTERS["logit_bias"]),
+    ]
+    assert run(["generate", *files, *settings, "--vllm_url", f"{llama_server}/v1/"]) == 1
+    *good, bad = json.loads((tmp_path / "o.json").read_text())
+    assert len({pair["Output"] for pair in good}) > 1 and "answered 400" in bad["Error"]
+    assert "line 6" in capsys.readouterr().err
+    with pytest.raises(LabError, match="does not serve other, only tiny"):
+        Lab(vllm_url=llama_server, base_model="other")
+
+
+@pytest.fixture
+def moody(monkeypatch):
+    """A server whose next answers follow `script`, and are then good."""
+    state = SimpleNamespace(script=[], asked=[], busy=0, most_busy=0, url=None)
+
+    class Handler(BaseHTTPRequestHandler):
+        def log_message(self, *arguments):
+            pass
+
+        def reply(self, status, body, kind="application/json"):
+            self.send_response(status)
+            self.send_header("Content-Type", kind)
+            self.end_headers()
+            self.wfile.write(body.encode())
+
+        def do_GET(self):
+            self.reply(200, '{"data": [{"id": "m", "owned_by": "vllm"}]}')
+
+        def do_POST(self):
+            state.asked.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+            mood = state.script.pop(0) if state.script else "good"
+            state.busy += 1
+            state.most_busy = max(state.most_busy, state.busy)
+            time.sleep(0.6 if mood == "silent" else 0.02)
+            state.busy -= 1
+            if isinstance(mood, int):
+                return self.reply(mood, "no")
+            choices = [{"delta": {"content": "Hi"}, "token_ids": [7]}, {"finish_reason": "stop"}]
+            events = [json.dumps({"choices": [c]}) for c in choices[: 1 if mood == "cut" else 2]]
+            if mood != "silent":
+                self.reply(200, "".join(f"data: {e}\n\n" for e in events), "text/event-stream")
+
+    monkeypatch.setattr(remote, "FIRST_PAUSE_SECONDS", 0.001)
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
+        state.url = f"http://127.0.0.1:{server.server_port}"
+        yield state
+        server.shutdown()
+
+
+@pytest.mark.parametrize(
+    ("script", "tries", "error"),
+    [
+        ([503, "silent", 429], 4, ""),
+        ([400], 1, "answered 400"),
+        (["cut"], 1, "broke off"),
+        ([503] * 9, 5, "503"),
+    ],
+)
+def test_only_what_may_pass_is_tried_again(moody, script, tries, error):
+    moody.script += script
+    record = Lab(vllm_url=moody.url, vllm_timeout=0.4).generate("Why?")
+    assert len(moody.asked) == tries
+    assert (
+        error in record["error"] if error else (record["text"], record["token_ids"]) == ("Hi", [7])
+    )
+
+
+def test_an_outage_stops_a_file_that_then_resumes(moody, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("in.txt").write_text("Why?\n" * 12)
+    arguments = [
+        "generate",
+        "--data_file",
+        "in.txt",
+        "--vllm_url",
+        moody.url,
+        "--max_batch_size",
+        "3",
+    ]
+    moody.script += ["good"] * 5 + [503] * 99
+    assert run(arguments) == 2
+    wait_until(lambda: not moody.busy)
+    assert moody.most_busy <= 3
+    moody.script.clear()
+    assert run(arguments) == 0
+    assert (
+        json.loads(Path("predictions.json").read_text()) == [{"Input": "Why?", "Output": "Hi"}] * 12
+    )
+
+
+@pytest.mark.parametrize("backend", ["--use_vllm", "--vllm_url=http://127.0.0.1:9"])
+@pytest.mark.parametrize(
+    "flag", ["--guidance_scale=2", "--negative_prompt=x", "--typical_p=0.5", "--load_in_4bit"]
+)
+def test_what_they_cannot_do_is_refused_before_anything_loads(backend, flag, capsys):
+    assert run(["generate", "Why?", "--base_model", "/missing", backend, flag]) == 2
+    assert f"{flag[2:].partition('=')[0]} cannot be used with" in capsys.readouterr().err
