@@ -56,6 +56,8 @@ class Answer:
             explanation = explain(
                 token, evidence, self.sampler, len(self.tokens), self.alternatives
             )
+        if evidence:
+            self.sampler.observe(token, evidence.distribution)
         self.tokens.append(token)
         self.accepted += origin == "draft"
         if self._is_last(token):

@@ -13,7 +13,7 @@ from decoding.engine import Engine
 from decoding.job import Job, OpenContext
 from decoding.protocol import Extension, Logits, Runner
 from decoding.sampling import Sampler
-from decoding.scoring import Steps
+from decoding.scoring import Scorer, Steps
 from decoding.task import Speculation, Task
 from decoding.verification import RULES
 
@@ -60,15 +60,25 @@ class Decoder:
         return logits
 
     def _decode(self, task: Task, answer: Answer, open_context: OpenContext) -> Steps[None]:
-        target = task.scorer(self.target, task.variant, open_context)
-        drafter: Drafter = LookupDrafter(task.prompt)
-        if (speculation := task.speculation) and speculation.drafter == "model":
-            assert self.draft is not None
+        speculation = task.speculation
+
+        def open_models() -> tuple[Scorer, Drafter]:
+            target = task.scorer(self.target, task.variant, open_context)
+            if not (self.draft and speculation and speculation.drafter == "model"):
+                return target, LookupDrafter(task.prompt)
             draft = task.scorer(self.draft, speculation.variant, open_context)
-            drafter = ModelDrafter(draft, answer.sampler, self.target.vocab_size, speculation.reach)
-        if task.starts_warm:
+            size = self.target.vocab_size
+            return target, ModelDrafter(draft, answer.sampler, size, speculation.reach)
+
+        def read_prompt(target: Scorer, drafter: Drafter) -> Steps[None]:
             yield from target.predict([])
             yield from drafter.prepare([])
+
+        if task.keeps_prompt:
+            yield from read_prompt(*open_models())
+        target, drafter = open_models()
+        if task.starts_warm:
+            yield from read_prompt(target, drafter)
             answer.start_warm()
         yield from standard.force_prefix(target, answer, task.prefix)
         if speculation is None:

@@ -7,6 +7,7 @@ from typing import Protocol
 import numpy as np
 
 from decoding.protocol import Logits
+from decoding.repeats import followers
 from decoding.sampling import Distribution, Sampler
 from decoding.scoring import Scorer, Steps, log_normaliser
 
@@ -72,17 +73,8 @@ class LookupDrafter:
     def propose(self, answer: Sequence[int]) -> Steps[Proposal | None]:
         yield from ()
         text = np.concatenate([self._prompt, np.array(answer, dtype=np.int64)])
-        followers = np.flatnonzero(text[:-1] == text[-1]) + 1
-        if not len(followers):
+        if not (matches := list(followers(text, LONGEST_MATCH))):
             return None
-        matched = 1
-        while matched < LONGEST_MATCH:
-            longer = followers[followers > matched]
-            longer = (
-                longer[text[longer - matched - 1] == text[-matched - 1]] if len(longer) else longer
-            )
-            if not len(longer):
-                break
-            followers, matched = longer, matched + 1
+        matched, tokens = matches[-1]
         # As measured on chat answers: even a long match often ends at its next token.
-        return Proposal(int(text[followers[-1]]), 0.9 * matched**2 / (matched**2 + 5))
+        return Proposal(int(tokens[-1]), 0.9 * matched**2 / (matched**2 + 5))

@@ -55,5 +55,22 @@ def typical_p(probabilities: Probabilities, mass: float) -> Places:
     return np.flatnonzero(distance <= distance[last])
 
 
+def top_n_sigma(scores: Logits, count: float) -> Places:
+    """Scores within `count` standard deviations of the highest (Tang et al. 2024)."""
+    deviation = scores[np.isfinite(scores)].std(dtype=np.float64)
+    return np.flatnonzero(scores >= scores.max() - count * deviation)
+
+
+def xtc(probabilities: Probabilities, threshold: float) -> Places:
+    """Exclude Top Choices (Weidmann 2024): of those that reach `threshold`, only the last stays."""
+    likely = probabilities[probabilities >= threshold]
+    return np.flatnonzero(probabilities <= likely.min(initial=1))
+
+
+def mirostat(probabilities: Probabilities, bits: float) -> Places:
+    """Mirostat v2 (Basu et al. 2021): tokens with at most `bits` of surprise, or the likeliest."""
+    return np.flatnonzero(probabilities >= min(2.0 ** -max(bits, 0), probabilities.max()))
+
+
 # In the order they apply, after top-k: (setting, the value that turns it off, rule).
 FILTERS = (("top_p", 1.0, top_p), ("min_p", 0.0, min_p), ("typical_p", 1.0, typical_p))

@@ -14,6 +14,7 @@ class Purpose(IntEnum):
     SAMPLE = 0
     ACCEPT = 1
     RESAMPLE = 2
+    XTC = 3
 
 
 def uniform(

@@ -11,6 +11,8 @@ from numpy.typing import NDArray
 
 Logits = NDArray[np.float32]
 
+REWIND_TOKENS = 128  # every context that can rewind at all can go back this far
+
 
 class LabError(Exception):
     """Something that cannot be done as asked. The message names the cause and the remedy."""

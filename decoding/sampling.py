@@ -1,12 +1,12 @@
 """From scores to a token. Target and draft share this one path."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
 
-from decoding import filters, noise
+from decoding import filters, noise, penalties
 from decoding.filters import Places, Probabilities
 from decoding.protocol import LabError, Logits
 
@@ -23,6 +23,15 @@ class Sampling:
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     logit_bias: Mapping[int, float] = field(default_factory=dict)
+    dry_multiplier: float = 0.0
+    dry_base: float = 1.75
+    dry_allowed_length: int = 2
+    dry_sequence_breakers: Sequence[int] = ()
+    top_n_sigma: float = 0.0
+    xtc_probability: float = 0.0
+    xtc_threshold: float = 0.1
+    mirostat_tau: float = 0.0
+    mirostat_eta: float = 0.1
 
 
 @dataclass(frozen=True)
@@ -44,7 +53,9 @@ class Distribution:
 class Sampler:
     def __init__(self, settings: Sampling, prompt: Sequence[int]) -> None:
         self.settings = settings
-        self._prompt_tokens = np.unique(np.array(prompt, dtype=np.int64))
+        self._prompt = np.array(prompt, dtype=np.int64)
+        self._prompt_tokens = np.unique(self._prompt)
+        self._allowed_bits = 2 * settings.mirostat_tau  # Mirostat's mu
         self._biased_tokens = np.array(list(settings.logit_bias), dtype=np.int64)
         self._biases = np.array(list(settings.logit_bias.values()), dtype=np.float32)
 
@@ -55,12 +66,48 @@ class Sampler:
         answered = np.array(answer, dtype=np.int64)
         if settings.repetition_penalty != 1:
             seen = np.concatenate([self._prompt_tokens, answered])
-            old, penalty = scores[seen], np.float32(settings.repetition_penalty)
-            scores[seen] = np.where(old < 0, old * penalty, old / penalty)
+            penalties.repetition(scores, seen, settings.repetition_penalty)
         if settings.presence_penalty or settings.frequency_penalty:
-            seen, counts = np.unique(answered, return_counts=True)
-            scores[seen] -= settings.presence_penalty + settings.frequency_penalty * counts
+            penalties.presence_and_frequency(
+                scores, answered, settings.presence_penalty, settings.frequency_penalty
+            )
+        if settings.dry_multiplier:
+            penalties.dry(
+                scores,
+                np.concatenate([self._prompt, answered]),
+                settings.dry_multiplier,
+                settings.dry_base,
+                settings.dry_allowed_length,
+                settings.dry_sequence_breakers,
+            )
         return scores
+
+    def _filters(self, index: int) -> Iterator[tuple[str, Callable[..., Places], float]]:
+        """Those that work on probabilities, in order: (name, rule, its parameter)."""
+        settings = self.settings
+        for name, off, rule in filters.FILTERS:
+            if (value := getattr(settings, name)) != off:
+                yield name, rule, value
+        if settings.xtc_probability:
+            (coin,) = noise.uniform(settings.seed, index, np.array([0]), noise.Purpose.XTC)
+            if coin < settings.xtc_probability:
+                yield "xtc", filters.xtc, settings.xtc_threshold
+        if settings.mirostat_tau:
+            yield "mirostat", filters.mirostat, self._allowed_bits
+
+    @property
+    def has_state(self) -> bool:
+        return bool(self.settings.mirostat_tau and self.settings.temperature)
+
+    def observe(self, token: int, distribution: Distribution) -> None:
+        """A token is settled. Drafts never get here, so the state is as it is without them."""
+        if self.has_state:
+            # A forced token may have been cut. It then counts as just too surprising.
+            chance = distribution.probability(token)
+            surprise = -np.log2(chance) if chance else max(self._allowed_bits, 0)
+            self._allowed_bits -= self.settings.mirostat_eta * (
+                surprise - self.settings.mirostat_tau
+            )
 
     def distribution(self, scores: Logits, answer: Sequence[int]) -> Distribution:
         """What the settings make of `scores`, for the token that follows `answer`."""
@@ -77,17 +124,16 @@ class Sampler:
             return Distribution(tokens, np.ones(1), scores, [("greedy", tokens)])
         tokens = filters.top_k(scores, settings.top_k or len(scores))
         survivors = [("top_k", tokens)]
+        if settings.top_n_sigma:
+            tokens = np.intersect1d(tokens, filters.top_n_sigma(scores, settings.top_n_sigma), True)
+            survivors.append(("top_n_sigma", tokens))
         with np.errstate(over="ignore"):
             weights = np.exp((scores[tokens].astype(float) - scores[best]) / settings.temperature)
         probabilities = weights / weights.sum()
-        for name, off, rule in filters.FILTERS:
-            if (value := getattr(settings, name)) != off:
-                kept = rule(probabilities, value)
-                tokens, probabilities = (
-                    tokens[kept],
-                    probabilities[kept] / probabilities[kept].sum(),
-                )
-                survivors.append((name, tokens))
+        for name, rule, value in self._filters(len(answer)):
+            kept = rule(probabilities, value)
+            tokens, probabilities = tokens[kept], probabilities[kept] / probabilities[kept].sum()
+            survivors.append((name, tokens))
         return Distribution(tokens, probabilities, scores, survivors)
 
     def race(

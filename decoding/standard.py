@@ -23,11 +23,11 @@ def decode(target: Scorer, answer: Answer) -> Steps[None]:
 
 
 def force_prefix(target: Scorer, answer: Answer, prefix: Sequence[int]) -> Steps[None]:
-    """Start the answer with `prefix`. The model scores those tokens only if they are traced."""
+    """Start the answer with `prefix`. The model scores those tokens only if that matters."""
     for start in range(0, len(prefix), PREFIX_PIECE):
         piece = prefix[start : start + PREFIX_PIECE]
         predictions = []
-        if answer.alternatives:
+        if answer.alternatives or answer.sampler.has_state:
             predictions = yield from target.predict([*answer.tokens, *piece[:-1]], len(piece))
         for place, token in enumerate(piece):
             evidence = None

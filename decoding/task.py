@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from decoding.guidance import GuidedScorer
 from decoding.job import OpenContext
-from decoding.protocol import Runner, Variant
+from decoding.protocol import REWIND_TOKENS, Runner, Variant
 from decoding.sampling import Sampling
 from decoding.scoring import ContextScorer, Scorer
 
@@ -38,6 +38,7 @@ class Task:
     alternatives: int = 0
     starts_warm: bool = False  # its timing starts once the prompt is read
     most_cached: int = 1 << 40  # tokens in a context, where a window slides
+    keeps_prompt: bool = False  # in contexts of its own, for a retry or the next turn to copy
 
     @property
     def prompts(self) -> list[Sequence[int]]:
@@ -45,7 +46,16 @@ class Task:
 
     @property
     def cache_tokens(self) -> int:
-        return sum(min(len(prompt) + self.max_tokens, self.most_cached) for prompt in self.prompts)
+        copies = 2 if self.keeps_prompt else 1
+        return copies * sum(
+            min(len(prompt) + self.max_tokens, self.most_cached) for prompt in self.prompts
+        )
+
+    @property
+    def may_evict_prompt(self) -> bool:
+        """Whether the window may slide so far that the state at the prompt's end is lost."""
+        longest = max(map(len, self.prompts)) + self.max_tokens
+        return longest > self.most_cached and self.max_tokens > REWIND_TOKENS // 2
 
     def scorer(self, runner: Runner, variant: Variant, open_context: OpenContext) -> Scorer:
         sides = [

@@ -1,6 +1,7 @@
 """The model flags, which are fixed while a model is loaded."""
 
 import os
+from contextlib import suppress
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
@@ -17,7 +18,13 @@ LOCATIONS = (
 LOCAL_FLAGS = {
     "gpus", "only_cpu", "cache_size", "max_batch_size", "trust_remote_code", "vllm_timeout",
 }  # fmt: skip
-NEEDS = {"vllm_draft_k": "use_vllm", "vllm_timeout": "vllm_url"}
+FLAG_NEEDS = {
+    "vllm_draft_k": "use_vllm",
+    "vllm_timeout": "vllm_url",
+    "alpha": "use_ntk",
+    "start_size": "enable_streaming",
+    "recent_size": "enable_streaming",
+}
 
 
 def _location(value: Any) -> Any:
@@ -31,6 +38,13 @@ def _gpu_list(value: Any) -> Any:
     if isinstance(value, list | tuple | int):
         return ",".join(map(str, [value] if isinstance(value, int) else value))
     return value.replace(" ", "") if isinstance(value, str) else value
+
+
+def _alpha(value: Any) -> Any:
+    with suppress(TypeError, ValueError):
+        if value == "auto" or (not isinstance(value, bool) and 1 <= float(value) <= 1024):
+            return value
+    raise ValueError("Input should be auto, or a number from 1 to 1024")
 
 
 Location = Annotated[str | None, BeforeValidator(_location)]
@@ -73,6 +87,20 @@ class ModelSettings(Definitions):
     use_flash_attention_2: bool = Field(
         False, description="Insist on torch's flash attention kernel. Needs CUDA."
     )
+    use_ntk: bool = Field(False, description="Stretch RoPE by NTK scaling, for a longer context.")
+    alpha: Annotated[float | Literal["auto"], BeforeValidator(_alpha)] = Field(
+        "auto",
+        description="The NTK factor, from 1 to 1024. auto picks one for each request, and is 1 "
+        "within the trained length.",
+    )
+    enable_streaming: bool = Field(
+        False, description="Attend only to the first and the latest tokens, so text has no limit."
+    )
+    start_size: int = Field(
+        4, ge=0, le=10**6, description="The attention sinks: first tokens kept."
+    )
+    recent_size: int = Field(2000, ge=2, le=10**7, description="The latest tokens kept.")
+    cache_8bit: bool = Field(False, description="Store keys and values in 8 bits.")
     cache_size: int | None = Field(
         None, ge=2, description="The KV budget in tokens. By default, from free memory."
     )
@@ -119,7 +147,7 @@ class ModelSettings(Definitions):
                 raise ValueError(f"{dtype} int8 and {chosen[0]} both quantize. Choose one.")
         if self.use_vllm and self.vllm_url:
             raise ValueError("use_vllm and vllm_url cannot both be given. Choose one.")
-        for name, needed in NEEDS.items():
+        for name, needed in FLAG_NEEDS.items():
             if getattr(self, name) != type(self).model_fields[name].default and not getattr(
                 self, needed
             ):

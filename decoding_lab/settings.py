@@ -14,6 +14,13 @@ LONGEST_TEXT = 2_000_000
 Text = Annotated[str, StringConstraints(max_length=LONGEST_TEXT)]
 TokenId = Annotated[int, Field(ge=0)]
 StopString = Annotated[str, StringConstraints(min_length=1, max_length=1000)]
+# Settings that do nothing until another is on.
+TUNED_BY = {
+    "mirostat_tau": ("mirostat_eta",),
+    "xtc_probability": ("xtc_threshold",),
+    "dry_multiplier": ("dry_base", "dry_allowed_length", "dry_sequence_breakers"),
+}
+STRING_LISTS = ("stop", "dry_sequence_breakers")
 
 
 def _setting(default: Any, group: str, description: str, **limits: Any) -> Any:
@@ -69,6 +76,45 @@ class Settings(Definitions):
         dict[TokenId, Annotated[float, Field(ge=-1e9, le=1e9)]] | None,
         BeforeValidator(from_json_text),
     ] = _setting(None, "Penalties", 'Added to the scores of token ids, as in {"504": -100}.')
+
+    top_n_sigma: float = _setting(
+        0.0,
+        "More samplers",
+        "Keep scores within this many deviations of the top; 0 is off.",
+        ge=0,
+        le=100,
+    )
+    mirostat_tau: float = _setting(
+        0.0,
+        "More samplers",
+        "Mirostat v2's target surprise, in bits; 0 is off. It acts after temperature, top_k and "
+        "top_p, so set those to 1, 0 and 1 for Mirostat alone.",
+        ge=0,
+        le=100,
+    )
+    mirostat_eta: float = _setting(0.1, "More samplers", "Mirostat's learning rate.", ge=0, le=10)
+    xtc_probability: float = _setting(
+        0.0, "More samplers", "How often XTC drops the top choices; 0 is off.", ge=0, le=1
+    )
+    xtc_threshold: float = _setting(
+        0.1, "More samplers", "Of the tokens this likely, XTC keeps only the last.", gt=0, le=1
+    )
+    dry_multiplier: float = _setting(
+        0.0,
+        "More samplers",
+        "DRY's penalty for extending a repeat; 0 is off, 0.8 usual.",
+        ge=0,
+        le=100,
+    )
+    dry_base: float = _setting(
+        1.75, "More samplers", "DRY's penalty grows by this for each token repeated.", ge=1, le=100
+    )
+    dry_allowed_length: int = _setting(
+        2, "More samplers", "DRY lets a repeat reach this many tokens.", ge=1, le=50
+    )
+    dry_sequence_breakers: Annotated[list[StopString], BeforeValidator(_one_or_many)] = _setting(
+        ["\n", ":", '"', "*"], "More samplers", "DRY sees no repeat across these.", max_length=64
+    )
 
     max_new_tokens: int = _setting(
         400, "Length", "The longest answer, in tokens.", ge=1, le=1_000_000

@@ -7,7 +7,7 @@ from typing import Any
 
 from decoding_lab.model_settings import LOCAL_FLAGS, ModelSettings
 from decoding_lab.records import Record
-from decoding_lab.settings import Settings
+from decoding_lab.settings import STRING_LISTS, Settings
 from decoding_lab.validation import parse
 
 
@@ -39,7 +39,7 @@ def _flags(values: Mapping[str, Any]) -> Iterator[str]:
         if isinstance(value, bool):
             yield f"--{'' if value else 'no-'}{name}"
             continue
-        for item in value if name == "stop" else [value]:
+        for item in value if name in STRING_LISTS else [value]:
             text = item if isinstance(item, str) else json.dumps(item, separators=(",", ":"))
             yield f"--{name}={shlex.quote(text)}"
 

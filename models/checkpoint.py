@@ -9,6 +9,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, Genera
 
 from decoding.protocol import LabError
 from models import hub
+from models.positions import Window
 
 CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
 UNSTATED_CONTEXT = 1 << 20
@@ -24,6 +25,9 @@ class ModelSpec:
     is_draft: bool = False
     flash_attention: bool = False
     trust_remote_code: bool = False
+    window: Window | None = None
+    uses_ntk: bool = False
+    cache_8bit: bool = False
 
 
 class Checkpoint:
@@ -41,6 +45,8 @@ class Checkpoint:
                 skeleton = AutoModelForCausalLM.from_config(self.config, **trust)
         self.parameters = sum(weight.numel() for weight in skeleton.parameters())
         self.embedding_parameters: int = skeleton.get_input_embeddings().weight.numel()
+        text_config = self.config.get_text_config(decoder=True)
+        self.has_rope = bool(getattr(text_config, "rope_parameters", None))
         if spec.lora:
             hub.fetch(spec.lora, "adapter_config.json")
         has_own = spec.lora and hub.has_file(spec.lora, "tokenizer_config.json")

@@ -9,7 +9,15 @@ import numpy as np
 import torch
 from transformers import PreTrainedConfig
 
-from decoding.protocol import Context, Extension, Logits, Runner, Variant
+from decoding.protocol import REWIND_TOKENS, Context, Extension, Logits, Runner, Variant
+from models.positions import Window
+
+SCALE_BYTES = 4  # after each vector of an 8-bit cache
+PLACE_WIDTH = 4
+
+
+def cell_width(head_dim: int, dtype: torch.dtype) -> int:
+    return head_dim + SCALE_BYTES * (dtype == torch.int8)
 
 
 @dataclass(frozen=True)
@@ -18,9 +26,12 @@ class KVLayout:
     heads: int
     head_dim: int
     dtype: torch.dtype
+    window: Window | None = None
 
     @classmethod
-    def of(cls, config: PreTrainedConfig, dtype: torch.dtype) -> "KVLayout":
+    def of(
+        cls, config: PreTrainedConfig, dtype: torch.dtype, window: Window | None = None
+    ) -> "KVLayout":
         config = config.get_text_config(decoder=True)
         heads = config.num_attention_heads
         return cls(
@@ -28,11 +39,18 @@ class KVLayout:
             getattr(config, "num_key_value_heads", None) or heads,
             getattr(config, "head_dim", None) or config.hidden_size // heads,
             dtype,
+            window,
         )
 
     @property
     def token_bytes(self) -> int:
-        return 2 * self.layers * self.heads * self.head_dim * self.dtype.itemsize
+        return (
+            2
+            * self.layers
+            * self.heads
+            * cell_width(self.head_dim, self.dtype)
+            * self.dtype.itemsize
+        )
 
 
 class Slot:
@@ -45,13 +63,16 @@ class Slot:
     def __init__(self, runner: Runner, layout: KVLayout, capacity: int, variant: Variant) -> None:
         self.runner = runner
         self.tokens: list[int] = []
-        self.capacity = capacity
+        self.longest = capacity
+        self.capacity = min(capacity, layout.window.capacity) if layout.window else capacity
+        self.furthest = 0  # the longest that it has been
         self.variant = variant
         self._layout = layout
         self._layers: dict[int, torch.Tensor] = {}
 
     def _empty(self, layers: int, device: torch.device | str) -> torch.Tensor:
-        shape = (layers, 2, self._layout.heads, self.capacity, self._layout.head_dim)
+        width = cell_width(self._layout.head_dim, self._layout.dtype)
+        shape = (layers, 2, self._layout.heads, self.capacity, width)
         return torch.empty(shape, dtype=self._layout.dtype, device=device)
 
     @cached_property
@@ -66,10 +87,13 @@ class Slot:
         return self._layers[index]
 
     def rewind(self, length: int) -> None:
+        if not self.can_copy(length):
+            length = self.furthest = 0
         del self.tokens[length:]
 
     def can_copy(self, length: int) -> bool:
-        return True
+        has_wrapped = self.furthest > self.capacity
+        return not has_wrapped or self.furthest - length <= REWIND_TOKENS
 
     @torch.inference_mode()
     def copy(self, source: Context, length: int) -> None:
@@ -78,6 +102,7 @@ class Slot:
         for ours, theirs in blocks or [(self.whole, other.whole)]:
             ours[..., :length, :] = theirs[..., :length, :]
         self.tokens = other.tokens[:length]
+        self.furthest = other.furthest if other.furthest > other.capacity else length
 
     def close(self) -> None:
         self.tokens, self._layers = [], {}
@@ -93,14 +118,17 @@ class Batch:
         self.tokens: list[int] = []
         self.positions: list[int] = []
         self.lora_scales: list[float] = []
+        self.alphas: list[float] = []
         self.kept_rows: list[int] = []
         for slot, extension in zip(self.slots, extensions, strict=True):
             end = len(slot.tokens) + len(extension.tokens)
-            if end > slot.capacity:  # the kernels check no bounds
-                raise IndexError(f"{end} tokens do not fit a context of {slot.capacity}")
+            if end > slot.longest:  # the kernels check no bounds
+                raise IndexError(f"{end} tokens do not fit a context of {slot.longest}")
+            slot.furthest = max(slot.furthest, end)
             self.tokens += extension.tokens
             self.positions += range(len(slot.tokens), end)
             self.lora_scales += [slot.variant.lora_scale] * len(extension.tokens)
+            self.alphas += [slot.variant.ntk_alpha] * len(extension.tokens)
             self.kept_rows += range(len(self.tokens) - extension.keep, len(self.tokens))
 
     def spans(self) -> Iterator[tuple[Slot, slice]]:
@@ -110,12 +138,13 @@ class Batch:
             yield slot, slice(start, start + len(extension.tokens))
             start += len(extension.tokens)
 
-    def places(self) -> np.ndarray:
+    def places(self, window: Window | None) -> np.ndarray:
         """Where each row's keys and values go, in the form that the CPU kernels take."""
-        table = np.empty((len(self.tokens), 3), dtype=np.int64)
+        table = np.empty((len(self.tokens), PLACE_WIDTH), dtype=np.int64)
         for slot, rows in self.spans():
             table[rows, :2] = slot.whole.data_ptr(), slot.capacity
         table[:, 2] = self.positions
+        table[:, 3] = window.cells(table[:, 2]) if window else self.positions
         return table
 
     def commit(self, logits: Logits) -> list[Logits]:

@@ -65,6 +65,7 @@ class Loader:
         fastest = torch.bfloat16 if self._kernels else hardware.fastest_float()
         self._float = fastest if self.dtype == torch.int8 else self.dtype
         self._check()
+        self._check_cache()
 
     def _choose_dtype(self) -> torch.dtype:
         spec = self._checkpoint.spec
@@ -93,6 +94,32 @@ class Loader:
         if not self._is_general:
             raise LabError(f"use_flash_attention_2 is not available for {architecture} models.")
 
+    def _check_cache(self) -> None:
+        spec, architecture = self._checkpoint.spec, self._checkpoint.config.model_type
+        moving = [
+            n for n, on in (("enable_streaming", spec.window), ("use_ntk", spec.uses_ntk)) if on
+        ]
+        if moving and not self._checkpoint.has_rope:
+            kind = "learned positions" if self._is_general else "no rotary positions"
+            raise LabError(
+                f"{moving[0]} needs a RoPE model, whose positions are relative, and {spec.base} "
+                f"has {kind}. Leave it out."
+            )
+        if (asked := moving + ["cache_8bit"] * spec.cache_8bit) and not self._is_general:
+            raise LabError(
+                f"{asked[0]} is not available for {spec.base}: a {architecture} model runs on "
+                "transformers' own cache. Leave it out."
+            )
+        if spec.window and spec.flash_attention:
+            raise LabError(
+                "enable_streaming needs a mask, which use_flash_attention_2 cannot take."
+            )
+
+    def _layout(self) -> KVLayout:
+        spec = self._checkpoint.spec
+        storage = torch.int8 if spec.cache_8bit else self._float
+        return KVLayout.of(self._checkpoint.config, storage, spec.window)
+
     @property
     def expected_bytes(self) -> int:
         checkpoint = self._checkpoint
@@ -119,7 +146,7 @@ class Loader:
 
     def _kv_token_bytes(self) -> int:
         with contextlib.suppress(AttributeError):
-            return KVLayout.of(self._checkpoint.config, self._float).token_bytes
+            return self._layout().token_bytes
         return 0  # a model without attention keeps nothing for each token
 
     def _read_weights(self) -> PreTrainedModel:
@@ -152,7 +179,7 @@ class Loader:
         vocab_size = model.config.get_text_config(decoder=True).vocab_size
         if not self._is_general:
             return PlainRunner(model, vocab_size)
-        layout = KVLayout.of(model.config, self._float)
+        layout, spec = self._layout(), self._checkpoint.spec
         if self._kernels:
             packer = Packer(model, self.dtype, self._kernels)
             if lean.supports(model):
@@ -161,8 +188,9 @@ class Loader:
             _compute_in_float32(model)
         elif self.dtype == torch.int8:
             replace_linears(model, Int8Linear)
-        flash = self._checkpoint.spec.flash_attention
-        return general.GeneralRunner(model, vocab_size, layout, self._kernels, flash)
+        return general.GeneralRunner(
+            model, vocab_size, layout, self._kernels, spec.flash_attention, spec.uses_ntk
+        )
 
 
 def _compute_in_float32(model: PreTrainedModel) -> None:

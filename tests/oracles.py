@@ -45,10 +45,10 @@ def engine_of(lab):
     return lab_parts(lab)[1].decoder.engine
 
 
-def our_logits(lab, tokens, widths=None, lora_scale=1.0):
+def our_logits(lab, tokens, widths=None, lora_scale=1.0, alpha=1.0):
     """Logits for every position, from passes of the given widths."""
     runner = runner_of(lab)
-    context, parts = runner.open(len(tokens), Variant(lora_scale)), []
+    context, parts = runner.open(len(tokens), Variant(lora_scale, alpha)), []
     for width in widths or [len(tokens)]:
         piece = tokens[len(context.tokens) :][:width]
         parts += runner.run([Extension(context, piece, len(piece))])

@@ -8,7 +8,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from models.attention import NO_WINDOW, add_attention
+from models.attention import WHOLE_TEXT, add_attention
 from models.kernels import selfcheck
 from models.kernels.packed import Arena, PackedMatrix, new_rows, pad
 from models.kernels.program import Program, kernel_target
@@ -63,16 +63,18 @@ def test_int8_sums_do_not_overflow_and_small_features_survive_an_outlier(target)
 
 
 @pytest.mark.parametrize("dtype", DTYPES[:3], ids=str)
-@pytest.mark.parametrize(("head_dim", "window"), [(64, NO_WINDOW), (20, 70)])
+@pytest.mark.parametrize(("head_dim", "window"), [(64, WHOLE_TEXT), (20, 70)])
 def test_attention_matches_torch(target, dtype, head_dim, window):
     torch.manual_seed(0)
     length = 150
     query, key, value = (torch.randn(length, heads * head_dim) for heads in (4, 2, 2))
     slot = torch.full((1, 2, 2, length, head_dim), torch.nan, dtype=dtype)
-    places = torch.tensor([[slot.data_ptr(), length, position] for position in range(length)])
+    places = torch.tensor(
+        [[slot.data_ptr(), length, position, position] for position in range(length)]
+    )
     output, program = torch.empty_like(query), Program(target)
     layout = KVLayout(1, 2, head_dim, dtype)
-    add_attention(program, layout, places, 0, (query, key, value), output, 0.3, window)
+    add_attention(program, layout, places, 0, (query, query, key, value), output, 0.3, window)
     program.run()
 
     def heads(rows):

@@ -4,12 +4,12 @@ import torch
 
 from decoding.protocol import Extension, Variant
 from decoding_lab import Lab, LabError
-from models.attention import TorchAttention
 from models.kernels.program import kernel_target
 from models.kv import Batch, KVLayout, Slot
 from models.runners import lean
 from models.runners.general import GeneralRunner
 from models.runners.plain import PlainRunner
+from models.torch_attention import TorchAttention
 from tests.conftest import GUIDED, SPECULATIVE
 from tests.oracles import (
     chat_tokens,
@@ -152,7 +152,10 @@ def test_attention_without_a_mask_as_flash_needs_gives_the_same():
     query, key, value = (torch.randn(1, 2, 12, 16) for _ in range(3))
     outputs = []
     for insist_on_flash in (False, True):
-        slot = Slot(None, KVLayout(1, 2, 16, torch.float32), 12, Variant())
-        attention = TorchAttention(Batch([Extension(slot, TOKENS[:12], 1)]), insist_on_flash)
-        outputs.append(attention(0, query, key, value, 0.25, 5))
+        layout = KVLayout(1, 2, 16, torch.float32)
+        slot = Slot(None, layout, 12, Variant())
+        attention = TorchAttention(
+            Batch([Extension(slot, TOKENS[:12], 1)]), layout, insist_on_flash
+        )
+        outputs.append(attention(0, query, query, key, value, 0.25, 5))
     torch.testing.assert_close(*outputs)

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import TYPE_CHECKING, Any
 
-from decoding.protocol import LabError, Variant
+from decoding.protocol import LabError
 from decoding.sampling import Sampling
 from decoding.task import Guidance, Speculation, Task
 from decoding_lab.backends.protocol import draw_seed
-from decoding_lab.settings import Request, Settings
+from decoding_lab.settings import TUNED_BY, Request, Settings
 from models.prompts import encode_chat, encode_text
 
 if TYPE_CHECKING:
@@ -36,7 +36,7 @@ def make_plan(request: Request, setup: Setup, loaded: Loaded | None = None) -> P
         longest = max(
             longest, _check_length("negative prompt", len(guidance.negative_prompt), setup)
         )
-    limit = setup.target.context_limit
+    limit = setup.context_limit(setup.target)
     max_tokens = min(request.max_new_tokens, limit - longest)
     if max_tokens < request.max_new_tokens:
         warnings.append(f"The context of {limit:,} leaves room for only {max_tokens:,} new tokens.")
@@ -46,18 +46,20 @@ def make_plan(request: Request, setup: Setup, loaded: Loaded | None = None) -> P
             f"prefix_token_ids has {len(prefix)} tokens, and the answer may have {max_tokens}. "
             "Shorten it, or raise max_new_tokens."
         )
-    sampling = {field.name: getattr(request, field.name) for field in fields(Sampling)}
     task = Task(
         prompt,
         max_tokens,
-        Sampling(**{**sampling, "logit_bias": request.logit_bias or {}}),
+        _sampling(request, setup.target.tokenizer),
         guidance,
         _speculation(request, setup, longest, max_tokens, warnings),
         prefix,
-        Variant(request.lora_scale),
+        setup.variant(setup.target, longest + max_tokens, request.lora_scale),
         request.top_logprobs,
+        most_cached=setup.most_cached,
     )
     cache_size = loaded.decoder.engine.cache_size if loaded else setup.flags.cache_size
+    if task.may_evict_prompt and 2 * task.cache_tokens <= (cache_size or 0):
+        task = replace(task, keeps_prompt=True)
     if cache_size and task.cache_tokens > cache_size:
         raise LabError(
             f"This request may need {task.cache_tokens:,} tokens of cache"
@@ -67,6 +69,18 @@ def make_plan(request: Request, setup: Setup, loaded: Loaded | None = None) -> P
     return Plan(request, task, warnings)
 
 
+def _sampling(request: Request, tokenizer: Any) -> Sampling:
+    # After a letter, so that each is the token that it would be in running text.
+    breakers = [
+        tokenizer.encode(f"a{text}", add_special_tokens=False)[-1]
+        for text in (request.dry_sequence_breakers if request.dry_multiplier else ())
+    ]
+    settings = {field.name: getattr(request, field.name) for field in fields(Sampling)}
+    return Sampling(
+        **settings | {"logit_bias": request.logit_bias or {}, "dry_sequence_breakers": breakers}
+    )
+
+
 def _idle_settings(request: Request, defaults: dict[str, Any]) -> list[str]:
     """A warning for each setting that was changed but can have no effect."""
     speculation = ["drafter", "draft_k", "draft_schedule", "verification", "draft_lora_scale"]
@@ -74,7 +88,10 @@ def _idle_settings(request: Request, defaults: dict[str, Any]) -> list[str]:
     if request.guidance_scale == 1 and request.negative_prompt:
         idle.append((["negative_prompt"], "at guidance_scale 1. Try a scale of 1.5"))
     if request.temperature == 0:
-        idle.append((["typical_p"], "at temperature 0"))
+        idle.append((["typical_p", "mirostat_tau", "xtc_probability"], "at temperature 0"))
+    for switch, names in TUNED_BY.items():
+        if not getattr(request, switch):
+            idle.append((list(names), f"without {switch}"))
     if not request.speculative_sampling:
         idle.append((speculation, "without speculative_sampling"))
     elif request.draft_k > 0:
@@ -141,10 +158,10 @@ def encode_request(request: Request, tokenizer: Any) -> tuple[list[int], Guidanc
 def _check_length(what: str, length: int, setup: Setup) -> int:
     if length == 0:
         raise LabError(f"The {what} has no tokens in this model's tokenizer. Write more.")
-    if length >= setup.target.context_limit:
+    if length >= setup.context_limit(setup.target):
         raise LabError(
             f"The {what} takes {length:,} tokens, and the context of {setup.flags.base_model} "
-            f"holds {setup.target.context_limit:,}, answer included. Shorten it."
+            f"holds {setup.context_limit(setup.target):,}, answer included. Shorten it."
         )
     return length
 
@@ -155,12 +172,17 @@ def _speculation(
     if not request.speculative_sampling:
         return None
     assert request.drafter and request.draft_schedule
+    if setup.window and request.draft_k >= setup.window.recent:
+        raise LabError(
+            f"A window with recent_size {setup.window.recent} is too small for a draft of "
+            f"{request.draft_k} and the token before it. Lower draft_k, or raise recent_size."
+        )
     reach = max_tokens
     if setup.draft and request.drafter == "model":
-        reach = setup.draft.context_limit - longest
+        reach = setup.context_limit(setup.draft) - longest
         if reach < max_tokens - 1:
             warnings.append(
-                f"Drafting ends at the draft's context of {setup.draft.context_limit:,}."
+                f"Drafting ends at the draft's context of {setup.context_limit(setup.draft):,}."
             )
     return Speculation(
         request.drafter,
@@ -168,5 +190,5 @@ def _speculation(
         request.draft_schedule,
         request.verification,
         reach,
-        Variant(request.draft_lora_scale),
+        setup.variant(setup.draft or setup.target, longest + max_tokens, request.draft_lora_scale),
     )

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from decoding.decoder import Decoder
-from decoding.protocol import LabError, Variant
+from decoding.protocol import REWIND_TOKENS, LabError, Variant
 from decoding_lab.backends.generation import Generation
 from decoding_lab.backends.planning import encode_request, make_plan
 from decoding_lab.backends.protocol import Run
@@ -14,9 +14,12 @@ from decoding_lab.settings import Request
 from models.checkpoint import Checkpoint, ModelSpec
 from models.hardware import Hardware
 from models.loading import LoadedModel, Loader, check_memory
+from models.positions import Window
 from models.quiet import silence_libraries
 
 CACHE_SHARE_OF_FREE_MEMORY = 0.7
+MOST_AUTO_STRETCH = 8  # times the trained length
+ENDLESS = 1 << 40
 
 
 def _bits(eight: bool, four: bool) -> Literal[4, 8] | None:
@@ -43,7 +46,8 @@ class Loaded:
         prompt, guidance = encode_request(request, self.setup.target.tokenizer)
         lengths = [len(prompt), len(guidance.negative_prompt)] if guidance else [len(prompt)]
         budget = self.decoder.engine.cache_size // len(lengths)
-        return max(lengths), min(self.setup.target.context_limit, budget)
+        limit = self.setup.context_limit(self.setup.target)
+        return max(lengths), limit if self.setup.most_cached <= budget else min(limit, budget)
 
     def advance(self) -> None:
         self.decoder.engine.advance()
@@ -61,6 +65,10 @@ class Setup:
         self.flags = flags
         gpus = tuple(dict.fromkeys(map(int, flags.gpus.split(",")))) if flags.gpus else None
         self.hardware = Hardware.choose(gpus, flags.only_cpu)
+        self.window = (
+            Window(flags.start_size, flags.recent_size) if flags.enable_streaming else None
+        )
+        self.most_cached = self.window.capacity if self.window else ENDLESS  # tokens in a context
         self.target = Checkpoint(
             ModelSpec(
                 flags.base_model,
@@ -70,12 +78,17 @@ class Setup:
                 flags.dtype,
                 flash_attention=flags.use_flash_attention_2,
                 trust_remote_code=flags.trust_remote_code,
+                window=self.window,
+                uses_ntk=flags.use_ntk,
+                cache_8bit=flags.cache_8bit,
             )
         )
         self.draft = Checkpoint(self._draft_spec(flags.draft)) if flags.draft else None
         if self.draft:
             self.draft.check_drafts_for(self.target)
         self._loaders = [Loader(c, self.hardware) for c in (self.target, self.draft) if c]
+        for checkpoint in filter(None, (self.target, self.draft)):
+            self._check_window(checkpoint)
         self.weight_bytes = sum(loader.expected_bytes for loader in self._loaders)
         check_memory(self.weight_bytes, reclaimable_bytes, self.hardware)
 
@@ -83,16 +96,30 @@ class Setup:
         flags = self.flags
         bits = _bits(flags.draft_model_load_in_8bit, flags.draft_model_load_in_4bit)
         inherited = "auto" if bits and flags.dtype == "int8" else flags.dtype
-        return ModelSpec(
-            base,
-            flags.draft_lora_model,
-            flags.draft_tokenizer_path,
-            bits,
-            flags.draft_dtype or inherited,
+        return replace(
+            self.target.spec,
+            base=base,
+            lora=flags.draft_lora_model,
+            tokenizer=flags.draft_tokenizer_path,
+            bits=bits,
+            dtype=flags.draft_dtype or inherited,
             is_draft=True,
-            flash_attention=flags.use_flash_attention_2,
-            trust_remote_code=flags.trust_remote_code,
         )
+
+    def _check_window(self, checkpoint: Checkpoint) -> None:
+        if self.window and self.window.size > (reach := self._reach(checkpoint)):
+            raise LabError(
+                f"start_size and recent_size come to {self.window.size:,} tokens, and the context "
+                f"of {checkpoint.spec.base} holds {reach:,}. Lower recent_size."
+            )
+
+    def _reach(self, checkpoint: Checkpoint) -> int:
+        """The most tokens that one token may attend to."""
+        stretch = MOST_AUTO_STRETCH if self.flags.alpha == "auto" else self.flags.alpha
+        return int(checkpoint.context_limit * (stretch if self.flags.use_ntk else 1))
+
+    def context_limit(self, checkpoint: Checkpoint) -> int:
+        return ENDLESS if self.window else self._reach(checkpoint)
 
     def defaults(self, request: Request) -> dict[str, Any]:
         return {
@@ -105,7 +132,11 @@ class Setup:
         make_plan(request, self)
 
     def variant(self, checkpoint: Checkpoint, length: int, lora_scale: float = 1.0) -> Variant:
-        return Variant(lora_scale)
+        """For a request whose prompt and answer come to `length` tokens."""
+        if self.flags.alpha != "auto":
+            return Variant(lora_scale, self.flags.alpha)
+        seen = min(length, self.window.size if self.window else self._reach(checkpoint))
+        return Variant(lora_scale, max(2 * seen / checkpoint.context_limit - 1, 1.0))
 
     def load(self) -> Loaded:
         models = [loader.load() for loader in self._loaders]
@@ -117,7 +148,7 @@ class Setup:
             )
         token_bytes = max(sum(model.kv_token_bytes for model in models), 1)
         affordable = int(self.hardware.free_bytes() * CACHE_SHARE_OF_FREE_MEMORY / token_bytes)
-        most_needed = 2 * self.flags.max_batch_size * self.target.context_limit
+        most_needed = 2 * self.flags.max_batch_size * (self._reach(self.target) + REWIND_TOKENS)
         cache_size = self.flags.cache_size or min(affordable, most_needed)
         description = {
             **self.flags.model_dump(),

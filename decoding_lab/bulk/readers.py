@@ -3,6 +3,7 @@
 import importlib.util
 import json
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TextIO
@@ -106,13 +107,19 @@ def _numbered(rows: Iterable[Row]) -> Iterator[Row]:
     return (replace(row, index=index) for index, row in enumerate(rows))
 
 
-def read_file(path: Path, column: str | None = None) -> Iterator[Row]:
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
     try:
-        yield from _numbered(_read_file(path, column))
+        yield
     except OSError as error:
         raise LabError(f"Cannot read {path}: {error.strerror or error}.") from None
     except UnicodeError:
         raise LabError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+
+
+def read_file(path: Path, column: str | None = None) -> Iterator[Row]:
+    with reading(path):
+        yield from _numbered(_read_file(path, column))
 
 
 def read_dataset(name: str, config: str | None, split: str | None) -> Iterator[Row]:

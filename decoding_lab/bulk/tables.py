@@ -10,11 +10,11 @@ from typing import Any, TextIO
 
 from decoding.protocol import LabError
 from decoding_lab.bulk.rows import PROMPT_FIELDS, Row, is_setting, plain_name
-from decoding_lab.settings import LONGEST_TEXT
+from decoding_lab.settings import LONGEST_TEXT, STRING_LISTS
 
 DELIMITERS = ",;\t|"
 HEADER_SEARCH = 20  # rows
-JSON_CELLS = ("messages", "turns", "ctxs", "stop")
+JSON_CELLS = ("messages", "turns", "ctxs", *STRING_LISTS)
 
 
 def _filled(cells: Sequence[str]) -> int:

@@ -20,6 +20,7 @@ DEFAULTS = {"max_new_tokens": 64, "seed": 0}
 GUIDANCE = {"guidance_scale": 1.5, "negative_prompt": "Give a vague and unhelpful answer."}
 NOT_FOR_PEERS = (
     "stop", "logit_bias", "presence_penalty", "frequency_penalty", "prefix_token_ids", "lora_scale",
+    "top_n_sigma", "mirostat_tau", "xtc_probability", "dry_multiplier",
 )  # fmt: skip
 
 

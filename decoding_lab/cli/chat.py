@@ -2,12 +2,22 @@
 
 from collections.abc import Mapping
 from contextlib import closing
+from pathlib import Path
 from typing import Any
 
 from decoding.protocol import LabError
+from decoding_lab.bulk.readers import read_file
+from decoding_lab.bulk.rows import find_field, prompt_field
 from decoding_lab.chat import fit_history
-from decoding_lab.cli.flags import ModelFlags, RequestFlags, given, load
-from decoding_lab.cli.terminal import interruptible, print_stream, read_lines, report_problems, say
+from decoding_lab.cli.flags import Count, ModelFlags, RequestFlags, given, load
+from decoding_lab.cli.terminal import (
+    inert,
+    interruptible,
+    print_stream,
+    read_lines,
+    report_problems,
+    say,
+)
 from decoding_lab.figures import speed_line
 from decoding_lab.lab import Lab
 from decoding_lab.records import Message
@@ -25,7 +35,8 @@ class Conversation:
         self._settings = settings
         self._messages: list[Message] = []
 
-    def ask(self, question: str, replaces_last: bool = False) -> None:
+    def ask(self, question: str, replaces_last: bool = False) -> str | None:
+        """Returns why the answer ended."""
         history = self._messages[:-2] if replaces_last else self._messages
         messages = [*history, Message(role="user", content=question)]
         turn = fit_history(self._lab, messages, self._settings)
@@ -37,8 +48,9 @@ class Conversation:
         report_problems(record)
         self.has_failed |= "error" in record
         self._messages = [*messages, Message(role="assistant", content=record["text"])]
+        return record["finish_reason"]
 
-    def obey(self, line: str) -> None:
+    def obey(self, line: str) -> str | None:
         if not line.startswith("/") or line.startswith("//"):
             return self.ask(line.removeprefix("/"))
         command, _, text = line.partition(" ")
@@ -51,13 +63,48 @@ class Conversation:
             return self.ask(question, replaces_last=True)
         self._messages = self._messages[:-2] if command == "/undo" else []
         say(f"The conversation now has {len(self._messages)} messages.")
+        return None
 
 
-def chat(*, settings: RequestFlags = None, model: ModelFlags = None) -> int:
-    """Talk with the model, in any mode. When the context fills, the oldest turns go."""
-    shared = given(settings)
+def _questions(data_file: Path, max_turns: int | None) -> list[str]:
+    questions = []
+    for row in read_file(data_file):
+        turns = row.fields.get(
+            find_field(row.fields, "turns") or prompt_field(row.fields, None) or ""
+        )
+        turns = turns if isinstance(turns, list) else [turns]
+        if row.problem or not all(isinstance(turn, str) and turn.strip() for turn in turns):
+            raise LabError(f"{data_file}, {row.place}: {row.problem or 'no turns of text.'}")
+        questions += turns
+    if not questions:
+        raise LabError(f"{data_file} has no turns.")
+    return questions[:max_turns]
+
+
+def chat(
+    *,
+    data_file: Path | None = None,
+    max_turns: Count | None = None,
+    settings: RequestFlags = None,
+    model: ModelFlags = None,
+) -> int:
+    """Talk with the model, in any mode. When the context fills, the oldest turns go.
+
+    Args:
+        data_file: Play the turns of an MT-Bench file as one conversation.
+        max_turns: Play only the first turns of the file.
+    """
+    if max_turns and not data_file:
+        raise LabError("--max_turns needs --data_file.")
+    shared, questions = given(settings), data_file and _questions(data_file, max_turns)
     greeting = [{"role": "user", "content": "?"}]
     conversation = Conversation(load(model, [{**shared, "messages": greeting}]), shared)
+    if questions:
+        for question in questions:
+            print(f"USER: {inert(question)}\nASSISTANT: ", end="", flush=True)
+            if conversation.ask(question) == "cancelled":
+                raise KeyboardInterrupt
+        return int(conversation.has_failed)
     say(f"Commands: {COMMANDS}")
     for line in read_lines():
         if line == "/quit":

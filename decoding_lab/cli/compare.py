@@ -17,6 +17,7 @@ from decoding_lab.comparison import COMPARISON_FORMAT
 from decoding_lab.figures import first_difference, speed_line
 from decoding_lab.lab import lane_requests, open_lanes
 from decoding_lab.records import Record
+from decoding_lab.settings import STRING_LISTS
 
 # A comma ends a value only before the next name, so a negative prompt may have commas.
 NEXT_SETTING = re.compile(r",\s*(?=[\w-]+\s*=)")
@@ -33,7 +34,7 @@ def parse_lane(text: str) -> dict[str, Any]:
             name = name.replace("-", "_")
             if not equals or name in lane:
                 raise ValueError(f"{name} is set twice" if equals else f"{name!r} has no value")
-            is_list = name == "stop" and value.startswith('["')
+            is_list = name in STRING_LISTS and value.startswith('["')
             lane[name] = json_module.loads(value) if is_list else value
         return lane
     except ValueError as error:

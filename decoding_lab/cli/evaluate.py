@@ -1,18 +1,22 @@
 """`decoding-lab eval`."""
 
+import json as json_module
+from itertools import count
 from pathlib import Path
+from typing import Any
 
 import cyclopts
-from rich.console import Console
-from rich.progress import track
 
 from decoding.protocol import LabError
+from decoding_lab.bulk.readers import reading
 from decoding_lab.bulk.source import Source, survey
 from decoding_lab.cli.flags import Count, ModelFlags, Switch, load_built_in
-from decoding_lab.cli.terminal import print_json
+from decoding_lab.cli.terminal import print_json, progress_bar, say
+from decoding_lab.lab import lab_parts
 from decoding_lab.model_settings import ModelSettings
 from decoding_lab.settings import Settings
 from decoding_lab.validation import parse
+from models.prompts import encode_text
 
 EVAL_FORMAT = 1
 evaluate = cyclopts.App(name="eval", help="Measure quality under a setting.")
@@ -51,9 +55,11 @@ def lambada(
     source = Source(data_file=data_file, column=column, max_rows=max_rows)
     survey(source)
     texts = passages(source.rows(), source.name, column)
-    lab, console = load_built_in(_without_draft(model)), Console(stderr=True)
-    options = {"transient": True, "refresh_per_second": 1, "disable": not console.is_terminal}
-    verdicts = track(score(lab, texts, scales), "Scoring", len(texts), console=console, **options)  # type: ignore[arg-type]
+    lab, verdicts = load_built_in(_without_draft(model)), []
+    with progress_bar("Scoring", len(texts)) as advance:
+        for verdict in score(lab, texts, scales):
+            verdicts.append(verdict)
+            advance(1)
     results = [
         {"guidance_scale": scale, "accuracy": sum(right) / len(texts), "correct": sum(right)}
         for scale, right in zip(scales, zip(*verdicts, strict=True), strict=True)
@@ -66,3 +72,78 @@ def lambada(
             f"guidance_scale {result['guidance_scale']:g}: {result['accuracy']:.2%} "
             f"({result['correct']:,} of {len(texts):,})"
         )
+
+
+def _read_text(path: Path) -> str:
+    with reading(path):
+        return path.read_text(encoding="utf-8-sig")
+
+
+def _earlier_result(path: Path) -> dict[str, Any]:
+    try:
+        result: dict[str, Any] = json_module.loads(_read_text(path))
+        if result["format"] == EVAL_FORMAT and result["by_position"]:
+            return result
+    except (ValueError, KeyError, TypeError):
+        pass
+    raise LabError(f"{path} is not what eval perplexity --json prints.")
+
+
+@evaluate.command
+def perplexity(
+    *,
+    data_file: Path,
+    max_tokens: Count | None = None,
+    recompute: Count | None = None,
+    plot: Path | None = None,
+    beside: list[Path] | None = None,
+    overwrite: Switch = False,
+    json: Switch = False,
+    model: ModelFlags = None,
+) -> None:
+    """Stream a text under the cache policy that the model flags set, and plot loss by position.
+
+    Args:
+        data_file: A UTF-8 text file.
+        max_tokens: Read only the first tokens.
+        recompute: With a window, also score this many windows afresh, to compare.
+        plot: Where the plot goes. By default perplexity.png, numbered if that exists.
+        beside: An earlier run's --json output, to draw in the same plot. Give it once for each.
+        overwrite: Replace an existing plot.
+        json: Print the result as JSON.
+    """
+    text, earlier = _read_text(data_file), list(map(_earlier_result, beside or []))
+    names = (Path(f"perplexity{f'-{n}' if n > 1 else ''}.png") for n in count(1))
+    plot = plot or next(name for name in names if overwrite or not name.exists())
+    if plot.suffix not in (".png", ".svg", ".pdf") or not plot.parent.is_dir():
+        raise LabError(f"--plot must be a .png, .svg or .pdf in a folder that exists, not {plot}.")
+    if plot.exists() and not overwrite:
+        raise LabError(f"{plot} exists. Choose another --plot, or pass --overwrite.")
+    if not text.strip():
+        raise LabError(f"{data_file} has no text.")
+    setup, loaded = lab_parts(load_built_in(_without_draft(model)))
+    from decoding_lab.evals.perplexity import measure, save_plot
+
+    tokens = encode_text(setup.target.tokenizer, text)[:max_tokens]
+    if len(tokens) < 2:
+        raise LabError(f"Perplexity needs two tokens or more, and {data_file} gives one.")
+    with progress_bar("Scoring", len(tokens) - 1) as advance:
+        result = {"format": EVAL_FORMAT, **measure(loaded, tokens, recompute or 0, advance)}
+    if len(tokens) > (limit := setup.context_limit(setup.target)):
+        say(f"Warning: the text goes past the context of {limit:,} tokens.")
+    if json:
+        print_json(result)
+    else:
+        print(
+            f"{result['policy']}: perplexity {result['perplexity']:.2f} over {len(tokens):,} tokens"
+        )
+        if again := result.get("recomputed"):
+            print(
+                f"On {again['tokens']} of them: {again['streamed_perplexity']:.2f} streamed, "
+                f"{again['fresh_perplexity']:.2f} recomputed"
+            )
+    try:
+        save_plot([*earlier, result], plot)
+    except OSError as error:
+        raise LabError(f"Cannot write {plot}: {error.strerror}.") from None
+    say(f"Wrote {plot}.")

@@ -12,17 +12,18 @@ from decoding_lab.cli.terminal import say
 from decoding_lab.figures import model_line
 from decoding_lab.lab import Lab, check_lanes, load_lab, prepare
 from decoding_lab.model_settings import ModelSettings
-from decoding_lab.settings import Settings
+from decoding_lab.settings import STRING_LISTS, Settings
 from decoding_lab.validation import parse
 
 _FreeText = Annotated[str, Parameter(allow_leading_hyphen=True)]
 _Json = Annotated[str, Parameter(metavar="JSON")]
+_Strings = Annotated[list[str], Parameter(json_list=False, allow_leading_hyphen=True)]
 _SPELLINGS: dict[str, Any] = {
     "system_prompt": _FreeText,
     "negative_prompt": _FreeText,
     "prefix_token_ids": _Json,
     "logit_bias": _Json,
-    "stop": Annotated[list[str], Parameter(json_list=False, allow_leading_hyphen=True)],
+    **dict.fromkeys(STRING_LISTS, _Strings),
 }
 
 

@@ -4,14 +4,18 @@ from collections.abc import Sequence
 from typing import Any
 
 from decoding_lab.bulk.source import Source
-from decoding_lab.model_settings import LOCATIONS, ModelSettings
-from decoding_lab.settings import Settings, group_of
+from decoding_lab.model_settings import FLAG_NEEDS, LOCATIONS, ModelSettings
+from decoding_lab.settings import STRING_LISTS, TUNED_BY, Settings, group_of
 from decoding_lab.validation import Definitions
 
-# A control shows only under these conditions, which `static/catalog.js` tests.
+# A control shows only under these conditions, which `static/catalog.js` tests, or where
+# the setting of that name is on.
 NEEDS = {
     "system_prompt": ["chat"],
     **{name: ["sampling"] for name in ("top_k", "top_p", "min_p", "typical_p")},
+    **{name: ["sampling"] for name in ("top_n_sigma", "mirostat_tau", "xtc_probability")},
+    **{name: [switch] for switch, names in TUNED_BY.items() for name in names},
+    **{name: [switch] for name, switch in FLAG_NEEDS.items()},
     "negative_prompt": ["guidance"],
     "drafter": ["speculation", "draft"],
     "draft_k": ["speculation"],
@@ -23,8 +27,9 @@ NEEDS = {
 KINDS = {"boolean": "switch", "string": "text", "array": "wide", "object": "wide"}
 
 # The flags that the page may change. The hardware, the budgets and trust stay the operator's.
+CONTEXT_FLAGS = ("enable_streaming", "start_size", "recent_size", "use_ntk", "alpha", "cache_8bit")
 PAGE_FLAGS = (
-    *LOCATIONS, "dtype", "load_in_8bit", "load_in_4bit",
+    *LOCATIONS, *CONTEXT_FLAGS, "dtype", "load_in_8bit", "load_in_4bit",
     "draft_dtype", "draft_model_load_in_8bit", "draft_model_load_in_4bit",
 )  # fmt: skip
 BATCH_OPTIONS = ("column", "max_rows", "num_ctx", "max_seq_length")
@@ -46,8 +51,9 @@ def _controls(group: type[Definitions]) -> dict[str, dict[str, Any]]:
 
 def setting_controls() -> list[dict[str, Any]]:
     controls = _controls(Settings)
-    controls["stop"]["kind"] = "lines"
-    controls["stop"]["help"] += r" One on each line; \n is a line break."
+    for name in STRING_LISTS:
+        controls[name]["kind"] = "lines"
+        controls[name]["help"] += r" One on each line; \n is a line break."
     names = sorted(controls, key=lambda name: group_of(name) not in ("Guidance", "Speculation"))
     return [{**controls[name], "group": group_of(name)} for name in names]
 
@@ -66,8 +72,9 @@ def flag_controls(listed: Sequence[str] | None) -> list[dict[str, Any]]:
     controls = _controls(ModelSettings)
     for name in PAGE_FLAGS:
         control, is_draft = controls[name], name.startswith("draft_")
-        control["group"] = "Draft" if is_draft else "Base"
-        control["needs"] = ["drafted"] if is_draft and name != "draft_base_model" else []
+        control["group"] = "Draft" if is_draft else "Context" if name in CONTEXT_FLAGS else "Base"
+        if is_draft and name != "draft_base_model":
+            control["needs"] = ["drafted"]
         if name in LOCATIONS:
             others = {"base_model": [], "draft_base_model": ["auto", "none"]}.get(name, ["none"])
             control["kind"] = "wide"

@@ -56,6 +56,9 @@ def facts(lab: Lab) -> list[tuple[str, str]]:
     if not backend_of(lab).setup.flags.is_built_in:
         return [("Model", model_line(lab.model))]
     setup, loaded = lab_parts(lab)
+    context = f"{setup.context_limit(setup.target):,} tokens"
+    if setup.window:
+        context = f"Endless: {setup.window.sinks} sinks and the last {setup.window.recent:,} tokens"
     used, free = psutil.Process().memory_info().rss, setup.hardware.free_bytes()
     return [
         ("Model", model_line(lab.model)),
@@ -65,7 +68,7 @@ def facts(lab: Lab) -> list[tuple[str, str]]:
             "Memory",
             f"{setup.weight_bytes / GB:.2f} GB of weights; the process holds {used / GB:.1f} GB",
         ),
-        ("Context", f"{setup.target.context_limit:,} tokens"),
+        ("Context", context),
         ("Cache budget", f"{loaded.decoder.engine.cache_size:,} tokens"),
     ]
 

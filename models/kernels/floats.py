@@ -5,7 +5,7 @@ import math
 import torch
 from llvmlite import ir
 
-from models.kernels.language import F16, F32, I16, I32, Array, Operand, Value
+from models.kernels.language import F16, F32, I8, I16, I32, Array, Operand, Value
 
 STORAGE: dict[torch.dtype, ir.Type] = {torch.float32: F32, torch.float16: F16, torch.bfloat16: I16}
 LN2_HIGH = 0.693359375  # few enough bits that a multiple of it is exact
@@ -17,6 +17,11 @@ def load_split(array: Array, offset: Operand, width: int) -> tuple[Value, Value]
     if array.element == I16:
         pairs = stored.reinterpret(I32, width // 2)
         return (pairs << 16).convert("bitcast", F32), (pairs & -65536).convert("bitcast", F32)
+    if array.element == I8:
+        low, high = (
+            array.load(array.code.integer(offset) + n, width // 2) for n in (0, width // 2)
+        )
+        return low.convert("sitofp", F32), high.convert("sitofp", F32)
     return (stored.convert("fpext", F32) if array.element == F16 else stored).halves()
 
 

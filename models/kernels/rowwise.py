@@ -55,6 +55,7 @@ def scale_rows(code: Code, rows: Value, width: Value, scales: Value, *, target: 
 def rotate(
     code: Code,
     vectors: Value,
+    output: Value,
     stride: Value,
     heads: Value,
     turns: Value,
@@ -64,12 +65,14 @@ def rotate(
     head_dim: int,
     epsilon: float,
 ) -> None:
-    """RoPE in place, after the head's RMS norm if it has one. A row of `turns` is [cos, sin]."""
+    """RoPE, after the head's RMS norm if it has one. A row of `turns` is [cos, sin]."""
     half = head_dim // 2
     for row in code.range(code.start, code.stop):
         turn = code.array(turns).at(row * head_dim)
         for head in code.range(0, heads):
-            vector = code.array(vectors).at(row * stride + head * head_dim)
+            start = row * stride + head * head_dim
+            vector = code.array(output).at(start)
+            vector.store(0, code.array(vectors).load(start, head_dim))
             with code.when(norm_weight.compare("!=", 0)):
                 whole = vector.load(0, head_dim)
                 scale = _inverse_root_mean((whole * whole).total(), head_dim, epsilon)

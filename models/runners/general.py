@@ -5,12 +5,14 @@ from collections.abc import Sequence
 import torch
 from transformers import PreTrainedModel
 
-from decoding.protocol import Extension, Logits, Variant
-from models.attention import IMPLEMENTATION, KernelAttention, TorchAttention
+from decoding.protocol import REWIND_TOKENS, Extension, Logits, Variant
+from models.attention import IMPLEMENTATION, KernelAttention
 from models.kernels.compiler import Target
 from models.kv import Batch, KVLayout, Slot
 from models.lora import TokenScales
+from models.rotation import Rotation
 from models.runners import GPU_PASS_TOKENS, PASS_TOKENS
+from models.torch_attention import TorchAttention
 
 # Each of these is tested against transformers. Others may keep state outside their attention.
 ARCHITECTURES = frozenset(
@@ -39,6 +41,7 @@ class GeneralRunner:
         layout: KVLayout,
         kernels: Target | None,
         insist_on_flash: bool,
+        uses_ntk: bool = False,
     ) -> None:
         model.config.get_text_config(decoder=True)._attn_implementation = IMPLEMENTATION
         model.config.pad_token_id = None  # or GPT-2 waits for the device to look for padding
@@ -46,6 +49,9 @@ class GeneralRunner:
         self._model = model
         self._device = next(model.get_input_embeddings().parameters()).device
         self.pass_tokens = PASS_TOKENS if self._device.type == "cpu" else GPU_PASS_TOKENS
+        if layout.window:
+            self.pass_tokens = REWIND_TOKENS
+        self._rotation = Rotation(model, layout.window) if uses_ntk or layout.window else None
         self._layout = layout
         self._kernels = kernels
         self._insist_on_flash = insist_on_flash
@@ -66,15 +72,18 @@ class GeneralRunner:
         )
         rows = len(batch.tokens)
         self._lora_scales.set(batch.lora_scales, batch.kept_rows, self._device)
+        if self._rotation:
+            self._rotation.set(batch.positions, batch.alphas)
         output = self._model(
             input_ids=numbers[None, :rows],
             position_ids=numbers[None, rows : 2 * rows],
             logits_to_keep=numbers[2 * rows :],
             use_cache=False,
+            sink_rotation=self._rotation if self._layout.window else None,
             pass_attention=(
                 KernelAttention(batch, self._layout, self._kernels)
                 if self._kernels
-                else TorchAttention(batch, self._insist_on_flash)
+                else TorchAttention(batch, self._layout, self._insist_on_flash)
             ),
         )
         logits: torch.Tensor = output.logits[0].float()

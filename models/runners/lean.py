@@ -9,14 +9,15 @@ from peft.tuners import lora
 from torch import nn
 from transformers import PreTrainedModel
 
-from decoding.protocol import Extension, Logits, Variant
-from models.attention import NO_WINDOW, add_attention
+from decoding.protocol import REWIND_TOKENS, Extension, Logits, Variant
+from models.attention import WHOLE_TEXT, add_attention
 from models.kernels import rowwise
 from models.kernels.packed import PackedMatrix, aligned, new_rows, pad
 from models.kernels.program import Program
-from models.kv import Batch, KVLayout, Slot
+from models.kv import PLACE_WIDTH, Batch, KVLayout, Slot
 from models.linear import Packer
 from models.lora import ADAPTER, is_plain_lora
+from models.positions import Rope
 from models.runners import PASS_TOKENS
 
 ARCHITECTURES = frozenset({"llama", "mistral", "qwen2", "qwen3"})
@@ -84,7 +85,7 @@ class Layer:
         ]
         self.scaling: float = attention.scaling
         owner = attention.config if attention.config.model_type == "mistral" else attention
-        self.window: int = getattr(owner, "sliding_window", None) or NO_WINDOW
+        self.reach: int = getattr(owner, "sliding_window", None) or WHOLE_TEXT
         self.attention_output = Projection(packer, attention.o_proj)
         self.mlp_norm = pad(layer.post_attention_layernorm.weight)
         self.gate_up = Projection(packer, mlp.gate_proj, mlp.up_proj)
@@ -93,17 +94,16 @@ class Layer:
 
 class LeanRunner:
     can_rewind = True
-    pass_tokens = PASS_TOKENS
 
     def __init__(self, model: Any, layout: KVLayout, packer: Packer) -> None:
         config = model.config
+        self.pass_tokens = REWIND_TOKENS if layout.window else PASS_TOKENS
         self._layout = layout
         self._target = packer.target
         self._hidden_size: int = config.hidden_size
         self._epsilon: float = config.rms_norm_eps
         self._embeddings = model.model.embed_tokens.weight.detach()
-        self._frequencies = model.model.rotary_emb.inv_freq.float().numpy()
-        self._rope_gain: float = model.model.rotary_emb.attention_scaling
+        self._rope = Rope(model.model.rotary_emb, layout.window)
         self._layers = [Layer(layer, packer) for layer in model.model.layers]
         self._final_norm = pad(model.model.norm.weight)
         self._head = Projection(packer, model.lm_head)
@@ -119,9 +119,12 @@ class LeanRunner:
             "gated": config.intermediate_size,
         }
         self._rows = {name: new_rows(PASS_TOKENS, width) for name, width in widths.items()}
+        self._sink_queries = torch.empty_like(self._rows["query_key_value"])
         self._logits = torch.empty(PASS_TOKENS, aligned(self.vocab_size), dtype=torch.float32)
-        self._turns = torch.empty(PASS_TOKENS, 2, layout.head_dim // 2, dtype=torch.float32)
-        self._places = torch.empty(PASS_TOKENS, 3, dtype=torch.int64)
+        self._turns, self._sink_turns = torch.empty(
+            2, PASS_TOKENS, 2, layout.head_dim // 2, dtype=torch.float32
+        )
+        self._places = torch.empty(PASS_TOKENS, PLACE_WIDTH, dtype=torch.int64)
         self._lora_scales, self._kept_scales = torch.empty(2, PASS_TOKENS, dtype=torch.float32)
         self._all_rows, self._kept_rows = torch.arange(PASS_TOKENS), torch.arange(PASS_TOKENS)
         self._programs: dict[tuple[int, int], Program] = {}
@@ -133,11 +136,10 @@ class LeanRunner:
         batch = Batch(extensions)
         rows, kept = len(batch.tokens), len(batch.kept_rows)
         self._rows["hidden"][:rows, : self._hidden_size] = self._embeddings[batch.tokens]
-        # float32 angles, as in transformers; float64 after that, so no row depends on its place.
-        angles = np.outer(np.array(batch.positions, np.float32), self._frequencies).astype(float)
-        self._turns.numpy()[:rows, 0] = np.cos(angles) * self._rope_gain
-        self._turns.numpy()[:rows, 1] = np.sin(angles) * self._rope_gain
-        self._places.numpy()[:rows] = batch.places()
+        self._set_turns(self._turns, self._rope.angles(batch.positions, batch.alphas))
+        if self._layout.window:
+            self._set_turns(self._sink_turns, self._rope.sink_angles(batch.positions, batch.alphas))
+        self._places.numpy()[:rows] = batch.places(self._layout.window)
         self._lora_scales.numpy()[:rows] = batch.lora_scales
         self._kept_rows.numpy()[:kept] = batch.kept_rows
         self._kept_scales.numpy()[:kept] = [batch.lora_scales[row] for row in batch.kept_rows]
@@ -148,6 +150,11 @@ class LeanRunner:
             del self._programs[next(iter(self._programs))]
         program.run()
         return batch.commit(self._logits.numpy()[:kept, : self.vocab_size].copy())
+
+    def _set_turns(self, turns: torch.Tensor, angles: np.ndarray) -> None:
+        # In float64, so that no row's rounding depends on its place in the pass.
+        turns.numpy()[: len(angles), 0] = np.cos(angles) * self._rope.gain
+        turns.numpy()[: len(angles), 1] = np.sin(angles) * self._rope.gain
 
     def _write_program(self, rows: int, kept: int) -> Program:
         program = Program(self._target)
@@ -162,19 +169,28 @@ class LeanRunner:
                 width=self._hidden_size, epsilon=self._epsilon,
             )  # fmt: skip
 
+        def rotate(
+            part: torch.Tensor, output: torch.Tensor, turns: torch.Tensor, norm: torch.Tensor | None
+        ) -> None:
+            program.add(
+                rowwise.rotate, rows, part, output, part.stride(0), part.shape[1] // head_dim,
+                turns, norm, head_dim=head_dim, epsilon=self._epsilon,
+            )  # fmt: skip
+
         for index, layer in enumerate(self._layers):
             normalise(layer.attention_norm, self._all_rows, rows)
             query, key, value = layer.query_key_value.apply(
                 program, normed, query_key_value, scales
             )
+            sink_query = query
+            if self._layout.window:
+                sink_query = self._sink_queries
+                rotate(query, sink_query, self._sink_turns, layer.head_norms[0])
             for part, norm in zip((query, key), layer.head_norms, strict=True):
-                program.add(
-                    rowwise.rotate, rows, part, part.stride(0), part.shape[1] // head_dim,
-                    self._turns, norm, head_dim=head_dim, epsilon=self._epsilon,
-                )  # fmt: skip
+                rotate(part, part, self._turns, norm)
             add_attention(
-                program, self._layout, self._places, index, (query, key, value), attended,
-                layer.scaling, layer.window,
+                program, self._layout, self._places, index, (query, sink_query, key, value),
+                attended, layer.scaling, layer.reach,
             )  # fmt: skip
             layer.attention_output.apply(program, attended, hidden, scales, add=True)
             normalise(layer.mlp_norm, self._all_rows, rows)

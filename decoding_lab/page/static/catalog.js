@@ -23,6 +23,6 @@ const CONDITIONS = {
 };
 
 /** Whether a control can have an effect beside the other `settings`. */
-export const applies = (control, settings) => control.needs.every((need) => CONDITIONS[need](settings));
+export const applies = (control, settings) => control.needs.every((need) => (need in CONDITIONS ? CONDITIONS[need](settings) : Number(settings[need])));
 
 export const controlOf = (name) => catalog.controls.find((control) => control.name === name);

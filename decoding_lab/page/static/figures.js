@@ -56,7 +56,7 @@ export function partingReason(record, reference, index) {
   const [ours, theirs] = [record, reference].map(({ tokens }) => tokens?.[index]);
   if (ours?.origin === "prefix") return "This token was forced, not sampled.";
   const changed = Object.keys(record.settings).filter(
-    (name) => !HARMLESS.test(name) && !same(record.settings[name], reference.settings[name]),
+    (name) => name in reference.settings && !HARMLESS.test(name) && !same(record.settings[name], reference.settings[name]),
   );
   if (changed.length) return `The lanes differ in ${changed.join(", ")}.`;
   if (record.settings.verification === "rejection") return "Rejection sampling keeps the distribution, not the text.";

@@ -1,0 +1,107 @@
+"""A text's loss at each position, as it streams through the cache."""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import psutil
+from matplotlib.figure import Figure
+
+from decoding.protocol import Extension, LabError
+from decoding.scoring import log_normaliser
+from decoding_lab.backends.setup import Loaded
+
+PIECE = 64  # tokens in a pass
+BUCKETS = 40
+RECOMPUTED_TOKENS = 32  # scored at the end of each fresh window
+DASHES = ("-", "--", "-.", ":")
+
+
+def _losses(loaded: Loaded, tokens: Sequence[int], first: int = 1) -> Iterator[list[float]]:
+    """The loss of each token from `first` on, a pass at a time."""
+    setup, runner = loaded.setup, loaded.target.runner
+    with closing(runner.open(len(tokens), setup.variant(setup.target, len(tokens)))) as context:
+        for start in range(1, len(tokens), PIECE):
+            end = min(start + PIECE, len(tokens))
+            scored = tokens[max(start, first) : end]
+            (logits,) = runner.run([Extension(context, tokens[start - 1 : end - 1], len(scored))])
+            yield [
+                float(log_normaliser(row) - row[t]) for row, t in zip(logits, scored, strict=True)
+            ]
+
+
+def _policy(model: dict[str, Any]) -> str:
+    window = f"{model['start_size']} sinks + {model['recent_size']} recent"
+    names = [window if model["enable_streaming"] else "full attention"]
+    names += [f"NTK {model['alpha']}"] * model["use_ntk"] + ["8-bit cache"] * model["cache_8bit"]
+    return ", ".join(names)
+
+
+def _recompute(loaded: Loaded, tokens: list[int], losses: np.ndarray, count: int) -> dict[str, Any]:
+    """Streaming against a fresh pass over the window's tokens alone, on the same positions."""
+    flags = loaded.setup.flags
+    size = flags.start_size + flags.recent_size
+    scored = min(RECOMPUTED_TOKENS, max(flags.recent_size // 8, 1))
+    fresh, streamed = [], []
+    for end in np.linspace(len(tokens), size + 1, count, endpoint=False).astype(int):
+        window = tokens[: flags.start_size] + tokens[end - 1 - flags.recent_size : end]
+        fresh += [loss for piece in _losses(loaded, window, len(window) - scored) for loss in piece]
+        streamed += losses[end - 1 - scored : end - 1].tolist()
+    return {
+        "tokens": len(fresh),
+        "fresh_perplexity": float(np.exp(np.mean(fresh))),
+        "streamed_perplexity": float(np.exp(np.mean(streamed))),
+    }
+
+
+def measure(
+    loaded: Loaded, tokens: list[int], recompute: int, advance: Callable[[int], None]
+) -> dict[str, Any]:
+    """The text may go past the model's context, to show what happens there."""
+    setup, budget = loaded.setup, loaded.decoder.engine.cache_size
+    if len(tokens) > setup.context_limit(setup.target) and not setup.target.has_rope:
+        limit = setup.target.context_limit
+        raise LabError(f"This model has positions for {limit:,} tokens. Pass --max_tokens {limit}.")
+    if min(len(tokens), setup.most_cached) > budget:
+        raise LabError(f"The text has {len(tokens):,} tokens, and cache_size is {budget:,}.")
+    if recompute and not (setup.window and len(tokens) > setup.window.size + 1):
+        raise LabError("--recompute needs --enable_streaming, and a text longer than the window.")
+    rows: list[tuple[float, float, int]] = []
+    process, last = psutil.Process(), time.perf_counter()
+    for piece in _losses(loaded, tokens):
+        seconds, memory = (time.perf_counter() - last) / len(piece), process.memory_info().rss
+        rows += [(loss, seconds, memory) for loss in piece]
+        advance(len(piece))
+        last = time.perf_counter()
+    table, end, buckets = np.array(rows), 1, []
+    for bucket in np.array_split(table, min(BUCKETS, len(table))):
+        end += len(bucket)
+        figures = {"loss": bucket[:, 0].mean(), "seconds_per_token": np.median(bucket[:, 1])}
+        buckets.append({"end": end, **figures, "memory_bytes": int(bucket[-1, 2])})
+    result = {
+        "perplexity": float(np.exp(table[:, 0].mean())),
+        "tokens": len(tokens),
+        "policy": _policy(loaded.description),
+        "by_position": buckets,
+        "model": loaded.description,
+    }
+    if recompute:
+        result["recomputed"] = _recompute(loaded, tokens, table[:, 0], recompute)
+    return result
+
+
+def save_plot(results: Sequence[dict[str, Any]], path: Path) -> None:
+    figure = Figure(figsize=(8, 4), layout="constrained")
+    axes = figure.subplots()
+    for number, result in enumerate(results):
+        ends, losses = ([bucket[n] for bucket in result["by_position"]] for n in ("end", "loss"))
+        label = f"{result['policy']}: perplexity {result['perplexity']:.1f}"
+        axes.plot(ends, losses, DASHES[number % len(DASHES)], label=label)
+    axes.set(xlabel="position in the text", ylabel="loss, nats a token")
+    axes.set_title(results[-1]["model"]["base_model"], loc="left", fontsize=10, parse_math=False)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(frameon=False)
+    figure.savefig(path, dpi=130)
