@@ -31,7 +31,7 @@ class Engine:
         self._live: list[Job] = []
         self._turn = threading.Condition()
         self._is_advancing = False
-        self._closed_because: str | None = None
+        self._closed_because: Exception | None = None
 
     @property
     def cache_in_use(self) -> int:
@@ -55,7 +55,7 @@ class Engine:
             job.cancelled = not job.done or job.cancelled
             self._sweep_if_idle()
 
-    def close(self, reason: str) -> None:
+    def close(self, reason: Exception) -> None:
         """Every job, now and later, ends with `reason` as its error."""
         with self._turn:
             self._closed_because = reason
@@ -92,7 +92,7 @@ class Engine:
             if job.cancelled and not job.done:
                 job.finish()
             elif self._closed_because and not job.done:
-                job.finish(LabError(self._closed_because))
+                job.finish(self._closed_because)
             if job.done and job.contexts:
                 self.kept.add(job.contexts, job.cache_tokens)
                 job.contexts = []

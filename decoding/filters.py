@@ -22,7 +22,7 @@ def top_k(scores: Logits, k: int) -> Places:
     if len(places) <= k:
         return places
     contenders = scores[places]
-    return places[contenders >= np.partition(contenders, -k)[-k]]
+    return places.compress(contenders >= np.partition(contenders, -k)[-k])
 
 
 def ranked(scores: Logits, count: int) -> Places:

@@ -2,13 +2,14 @@
 
 import ipaddress
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import urlsplit
 
 from decoding.protocol import LabError
 
 UPLOAD_BYTES = 200_000_000
+PAGE_BODY_BYTES = 16_000_000
 
 
 def is_loopback(host: str) -> bool:
@@ -22,6 +23,8 @@ def is_loopback(host: str) -> bool:
 class Access:
     is_public: bool  # whether others can reach the server
     listed: Sequence[str] = ()  # the models that they may load; with none, they may load nothing
+    logins: Sequence[tuple[str, str]] = field(default=(), repr=False)
+    api_key: str | None = field(default=None, repr=False)
     visitors: int = 16  # whose runs share the engine; the rest queue
     queue_size: int = 64
 

@@ -25,6 +25,10 @@ def first_difference(record: Record, reference: Record) -> int | None:
     return next((index for index, (ours, theirs) in enumerate(pairs) if ours != theirs), None)
 
 
+def model_name(model: dict[str, Any]) -> str:
+    return str(model.get("lora_model") or model["base_model"])
+
+
 def model_line(model: dict[str, Any]) -> str:
     def describe(name: str, lora: str | None, prefix: str, dtype: str) -> str:
         bits = [f"{n}-bit" for n in (4, 8) if model[f"{prefix}load_in_{n}bit"]]

@@ -11,7 +11,7 @@ from decoding.protocol import LabError
 from decoding_lab.backends.protocol import Backend, Prepared, Run, draw_seed
 from decoding_lab.model_settings import ModelSettings
 from decoding_lab.records import Record
-from decoding_lab.settings import Request
+from decoding_lab.settings import Request, overlay
 from decoding_lab.validation import parse
 
 if TYPE_CHECKING:
@@ -121,7 +121,7 @@ def lane_requests(
     if not lanes or not all(isinstance(lane, Mapping) for lane in lanes):
         raise LabError("lanes must list the settings of each lane, as in [{}, {'temperature': 1}].")
     seed = draw_seed() if shared.get("seed") is None else shared["seed"]
-    requests = [{**shared, **lane} for lane in lanes]
+    requests = [overlay(shared, lane) for lane in lanes]
     return [{**r, "seed": seed if r.get("seed") is None else r["seed"]} for r in requests]
 
 

@@ -1,7 +1,8 @@
 """The result record: plain dictionaries, the same in Python and in JSON."""
 
-from typing import Any, Literal, NotRequired
+from typing import Annotated, Any, Literal, NotRequired
 
+from pydantic import StringConstraints
 from typing_extensions import TypedDict  # pydantic needs this one before Python 3.12
 
 RECORD_FORMAT = 1
@@ -9,7 +10,7 @@ RECORD_FORMAT = 1
 
 class Message(TypedDict):
     role: Literal["system", "user", "assistant"]
-    content: str
+    content: Annotated[str, StringConstraints(min_length=0)]  # so that it must be valid Unicode
 
 
 class Candidate(TypedDict):

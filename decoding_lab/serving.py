@@ -2,12 +2,16 @@
 
 import os
 import socket
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from starlette.middleware import Middleware
+from starlette.middleware.body_limit import RequestBodyLimitMiddleware
+from starlette.types import ASGIApp, Receive, Scope, Send
+
 from decoding.protocol import LabError
-from decoding_lab.access import UPLOAD_BYTES, Access, is_loopback
+from decoding_lab.access import PAGE_BODY_BYTES, UPLOAD_BYTES, Access, is_loopback
+from decoding_lab.comparison import LARGEST_FILE_BYTES
 
 if TYPE_CHECKING:
     import gradio as gr
@@ -37,21 +41,34 @@ class Address:
             ) from None
 
 
-def launch(
-    host: "Host", address: Address, access: Access, logins: Sequence[tuple[str, str]] = ()
-) -> "gr.Blocks":
+def _limit_bodies(app: ASGIApp) -> ASGIApp:
+    """The API holds to its own limit, in its own words, and Gradio holds to that of uploads."""
+
+    async def limited(scope: Scope, receive: Receive, send: Send) -> None:
+        path = scope.get("path", "").rstrip("/")
+        if path.startswith("/v1/") or path.endswith("/upload"):
+            return await app(scope, receive, send)
+        # A saved comparison comes as JSON inside JSON, with its quotes escaped twice.
+        most = 3 * LARGEST_FILE_BYTES if path.endswith("/component_server") else PAGE_BODY_BYTES
+        await RequestBodyLimitMiddleware(app, most)(scope, receive, send)
+
+    return limited
+
+
+def launch(host: "Host", address: Address, access: Access) -> "gr.Blocks":
     """Returns once the server answers."""
+    from decoding_lab.api.routes import api_routes
     from decoding_lab.page.blocks import build_page, page_options, page_routes
 
-    page = build_page(host, access)
+    page, routes = build_page(host, access), [*api_routes(host, access), *page_routes()]
     is_bare_ipv6 = ":" in address.host and not address.host.startswith("[")
     try:
         page.launch(
             server_name=f"[{address.host}]" if is_bare_ipv6 else address.host,
             server_port=address.port,
             share=address.share,
-            auth=list(logins) or None,
-            app_kwargs={"routes": page_routes()},
+            auth=list(access.logins) or None,
+            app_kwargs={"routes": routes, "middleware": [Middleware(_limit_bodies)]},
             ssr_mode=False,  # its proxy would forward only Gradio's own routes
             max_file_size=UPLOAD_BYTES,
             enable_monitoring=False,

@@ -238,3 +238,12 @@ def opening_record(request: Request, model: Mapping[str, Any], warnings: Sequenc
         record["prompt"] = request.prompt or ""
     record["warnings"] = list(warnings)
     return record
+
+
+def overlay(shared: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
+    """`own` overrides `shared`, and so does its system message."""
+    messages = own.get("messages")
+    opening = messages[0] if isinstance(messages, list) and messages else None
+    if isinstance(opening, dict) and opening.get("role") in ("system", "developer"):
+        return {**shared, "system_prompt": None, **own}
+    return {**shared, **own}

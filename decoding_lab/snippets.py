@@ -4,7 +4,9 @@ import json
 import shlex
 from collections.abc import Iterator, Mapping
 from typing import Any
+from urllib.parse import urljoin
 
+from decoding_lab.figures import model_name
 from decoding_lab.model_settings import LOCAL_FLAGS, ModelSettings
 from decoding_lab.records import Record
 from decoding_lab.settings import STRING_LISTS, Settings
@@ -44,10 +46,36 @@ def _flags(values: Mapping[str, Any]) -> Iterator[str]:
             yield f"--{name}={shlex.quote(text)}"
 
 
-def snippets(record: Record) -> dict[str, str]:
+def _command(record: Record) -> str:
     flags = {**_model(record), **_request(record)}
     if "messages" in record:
         words = list(_flags({**flags, "messages": record["messages"]}))
     else:
         words = [*_flags(flags), "--", shlex.quote(record["prompt"])]
-    return {"command line": " ".join(["decoding-lab generate", *words])}
+    return " ".join(["decoding-lab generate", *words])
+
+
+def snippets(record: Record, address: str) -> dict[str, str]:
+    """`address` is the server's, as the visitor reaches it."""
+    settings, base = _request(record), urljoin(address, "v1")
+    is_chat = settings.pop("with_prompt", True)
+    turns = record.get("messages") or [{"role": "user", "content": record["prompt"]}]
+    name, question = ("messages", turns) if is_chat else ("prompt", record["prompt"])
+    route, model = "chat/completions" if is_chat else "completions", model_name(record["model"])
+    body = json.dumps({name: question, **settings}, ensure_ascii=False)
+    curl = (
+        f"curl {shlex.quote(f'{base}/{route}')} -H 'Content-Type: application/json' "
+        f'-H "Authorization: Bearer $OPENAI_API_KEY" -d {shlex.quote(body)}'
+    )
+    python = f"""import os
+from openai import OpenAI
+
+client = OpenAI(base_url={base!r}, api_key=os.environ.get("OPENAI_API_KEY", "none"))
+reply = client.{route.replace("/", ".")}.create(
+    model={model!r},
+    {name}={question!r},
+    extra_body={settings!r},
+)
+print(reply.choices[0].{"message.content" if is_chat else "text"})
+"""
+    return {"command line": _command(record), "curl": curl, "Python": python}

@@ -4,6 +4,7 @@ import ctypes
 import mmap
 import sys
 from collections.abc import Callable, Sequence
+from typing import TypeAlias
 
 import torch
 import torch.nn.functional as F
@@ -17,7 +18,7 @@ from models.kernels.packed import Arena, PackedMatrix, new_rows, pad
 from models.kernels.program import Program
 from models.lora import is_plain_lora
 
-Dense = nn.Linear | Conv1D
+Dense: TypeAlias = nn.Linear | Conv1D
 
 
 def weight_of(layer: Dense) -> torch.Tensor:
@@ -68,7 +69,7 @@ class PackedLinear(nn.Module):
         output, program = new_rows(len(rows), self._outputs), Program(self._target)
         self._matrix.multiply(program, rows, output)
         program.run()
-        return output[:, : self._outputs].contiguous().unflatten(0, source.shape[:-1])
+        return torch.unflatten(output[:, : self._outputs].contiguous(), 0, source.shape[:-1])
 
 
 class Int8Linear(nn.Module):

@@ -54,8 +54,9 @@ def _visible(window: Window, start: int, end: int, reach: int) -> np.ndarray:
     queries, keys = np.arange(start, end)[:, None], window.held_positions(end)
     is_sink = keys < window.sinks
     distance = np.where(is_sink, np.minimum(queries, window.size - 1), queries) - keys
-    visible: np.ndarray = distance < np.where(is_sink, reach, min(reach, window.recent))
-    return visible & (keys <= queries)
+    farthest = np.where(is_sink, reach, min(reach, window.recent))
+    visible: np.ndarray = (distance < farthest) & (keys <= queries)
+    return visible
 
 
 class TorchAttention:

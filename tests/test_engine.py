@@ -2,9 +2,12 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from decoding_lab import Lab
-from decoding_lab.lab import last
+from decoding_lab.lab import backend_of, last
+from decoding_lab.settings import Request
 from tests.conftest import GUIDED, MODES
 from tests.oracles import engine_of, runner_of
 
@@ -107,3 +110,48 @@ def test_an_error_ends_only_the_job_at_fault(lab, mode, monkeypatch):
     assert 0 < len(failed["token_ids"]) < 40
     assert other["token_ids"] == lab.generate(**healthy)["token_ids"] == expected
     assert engine_of(lab).cache_in_use == 0
+
+
+requests = st.builds(
+    lambda mode, **settings: settings | mode,
+    st.sampled_from([*MODES.values(), {"speculative_sampling": True}]),
+    prompt=st.integers(1, 60).map(lambda count: "Why? " * count),
+    seed=st.integers(0, 3),
+    max_new_tokens=st.integers(1, 20),
+    temperature=st.sampled_from([0, 1]),
+    top_logprobs=st.integers(0, 1),
+)
+
+
+@pytest.fixture(
+    scope="module",
+    params=[{}, {"enable_streaming": True, "recent_size": 16}],
+    ids=["full", "window"],
+)
+def crowded(base, draft, request):
+    flags = {"base_model": base, "draft_base_model": draft, "dtype": "float32", **request.param}
+    return Lab(cache_size=900, max_batch_size=3, **flags), Lab(**flags)
+
+
+@given(st.lists(st.one_of(requests, st.integers(-5, 9)), min_size=4, max_size=30))
+def test_random_joins_and_cancels_disturb_no_answer(crowded, events):
+    """An event starts a request, runs so many passes, or cancels one of the last runs."""
+    backend, started = backend_of(crowded[0]), []
+    engine = engine_of(crowded[0])
+    for event in events:
+        if isinstance(event, dict):
+            started.append((event, backend.plan(Request(**event))()))
+        elif event < 0 and len(started) >= -event:
+            started[event][1].cancel()
+        for _ in range(event if isinstance(event, int) else 0):
+            backend.advance()
+            assert engine.cache_in_use + engine.kept.cache_tokens <= 900 and engine.batch_size <= 3
+    while not all(run.is_done for _, run in started):
+        backend.advance()
+    assert engine.cache_in_use == 0
+    for request, run in started:
+        engine_of(crowded[1]).forget()
+        record, alone = run.record(is_final=True), crowded[1].generate(**request)
+        assert record["finish_reason"] in (alone["finish_reason"], "cancelled")
+        count = len(record["token_ids"]) if record["finish_reason"] == "cancelled" else None
+        assert record["token_ids"] == alone["token_ids"][:count]

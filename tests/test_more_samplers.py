@@ -97,12 +97,13 @@ def test_mirostat_follows_its_paper_and_reaches_its_target():
 
 @pytest.mark.parametrize("name", SAMPLERS)
 def test_each_is_exact_under_speculation_and_branching_and_shows_in_the_trace(lab, name):
-    settings = OPEN | SAMPLERS[name]
+    without = OPEN | ({"logit_bias": dict.fromkeys(range(67, 72), 30)} if name == "dry" else {})
+    settings = without | SAMPLERS[name]
     plain, guided, drafted, both, _ = lab.compare(
         PRINTABLE, [*MODES.values()], top_logprobs=9, **settings
     )
     assert (drafted["token_ids"], both["token_ids"]) == (plain["token_ids"], guided["token_ids"])
-    assert plain["token_ids"] != lab.generate(PRINTABLE, **OPEN)["token_ids"]
+    assert plain["token_ids"] != lab.generate(PRINTABLE, **without)["token_ids"]
     branch = lab.generate(PRINTABLE, prefix_token_ids=plain["token_ids"][:25], **settings)
     assert (branch["token_ids"], plain["warnings"]) == (plain["token_ids"], [])
     cuts = {candidate["removed_by"] for token in plain["tokens"] for candidate in token["top"]}

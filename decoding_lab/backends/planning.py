@@ -75,10 +75,11 @@ def _sampling(request: Request, tokenizer: Any) -> Sampling:
         tokenizer.encode(f"a{text}", add_special_tokens=False)[-1]
         for text in (request.dry_sequence_breakers if request.dry_multiplier else ())
     ]
-    settings = {field.name: getattr(request, field.name) for field in fields(Sampling)}
-    return Sampling(
-        **settings | {"logit_bias": request.logit_bias or {}, "dry_sequence_breakers": breakers}
-    )
+    settings: dict[str, Any] = {
+        field.name: getattr(request, field.name) for field in fields(Sampling)
+    }
+    settings.update(logit_bias=request.logit_bias or {}, dry_sequence_breakers=breakers)
+    return Sampling(**settings)
 
 
 def _idle_settings(request: Request, defaults: dict[str, Any]) -> list[str]:

@@ -20,7 +20,7 @@ from decoding_lab.settings import Request
 FLAGS = {"vllm_url", "vllm_timeout", "base_model", "lora_model", "max_batch_size"}
 ATTEMPTS, FIRST_PAUSE_SECONDS, CONNECT_SECONDS = 5, 0.5, 10
 PASSING_STATUSES = {408, 429, 502, 503, 504}
-KNOWN_SERVERS = ("vllm", "llamacpp")  # by `owned_by`
+KNOWN_SERVERS = ("vllm", "llamacpp", "decoding-lab")  # by `owned_by`
 NOT_IN_OPENAI = {"top_k": 0, "min_p": 0, "repetition_penalty": 1, "ignore_eos": False}  # when off
 LLAMA_CPP_ORDER = ["penalties", "temperature", "top_k", "top_p", "min_p"]
 
@@ -189,4 +189,4 @@ class Remote:
 
     def close(self, reason: str) -> None:
         for run in self._runs.copy():
-            run.end(LabError(reason))
+            run.end(Unavailable(reason))

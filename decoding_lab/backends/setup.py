@@ -8,7 +8,7 @@ from decoding.decoder import Decoder
 from decoding.protocol import REWIND_TOKENS, LabError, Variant
 from decoding_lab.backends.generation import Generation
 from decoding_lab.backends.planning import encode_request, make_plan
-from decoding_lab.backends.protocol import Run
+from decoding_lab.backends.protocol import Run, Unavailable
 from decoding_lab.model_settings import ModelSettings
 from decoding_lab.settings import Request
 from models.checkpoint import Checkpoint, ModelSpec
@@ -53,7 +53,7 @@ class Loaded:
         self.decoder.engine.advance()
 
     def close(self, reason: str) -> None:
-        self.decoder.engine.close(reason)
+        self.decoder.engine.close(Unavailable(reason))
 
 
 class Setup:

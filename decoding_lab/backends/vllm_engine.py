@@ -14,7 +14,7 @@ from decoding.protocol import LabError
 from decoding_lab.backends import external
 from decoding_lab.backends.external import ExternalRun
 from decoding_lab.backends.planning import encode_request
-from decoding_lab.backends.protocol import Run
+from decoding_lab.backends.protocol import Run, Unavailable
 from decoding_lab.model_settings import ModelSettings
 from decoding_lab.settings import Request
 
@@ -175,4 +175,4 @@ class Vllm:
     def close(self, reason: str) -> None:
         with self._lock:
             while self._runs:
-                self._runs.popitem()[1].end(LabError(reason))
+                self._runs.popitem()[1].end(Unavailable(reason))

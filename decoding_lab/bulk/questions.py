@@ -11,7 +11,7 @@ from decoding_lab.bulk.rows import ID_FIELDS, Row, find_field, is_setting, plain
 from decoding_lab.bulk.source import Source
 from decoding_lab.model_settings import ModelSettings
 from decoding_lab.records import Record
-from decoding_lab.settings import Request
+from decoding_lab.settings import Request, overlay
 from decoding_lab.validation import near_name
 
 MISSPELLING_LIKENESS = 0.8
@@ -59,12 +59,7 @@ class Questions:
             if is_setting(name) and name not in used
             if value is not None or Request.model_fields[plain_name(name)].default is None
         }
-        request = dict(self.shared)
-        messages = asked.get("messages")
-        opening = messages[0] if isinstance(messages, list) and messages else None
-        if isinstance(opening, dict) and opening.get("role") in ("system", "developer"):
-            request.pop("system_prompt", None)  # the row overrides the flag
-        request |= own | asked
+        request = overlay(self.shared, own | asked)
         if own.get("seed") is None:
             request["seed"] = row_seed(self.shared["seed"], row.index)
         return request

@@ -52,7 +52,7 @@ def lambada(
     from decoding_lab.evals.lambada import passages, score
 
     scales = [parse(Settings, {"guidance_scale": s}).guidance_scale for s in guidance_scale or [1]]
-    source = Source(data_file=data_file, column=column, max_rows=max_rows)
+    source = parse(Source, {"data_file": data_file, "column": column, "max_rows": max_rows})
     survey(source)
     texts = passages(source.rows(), source.name, column)
     lab, verdicts = load_built_in(_without_draft(model)), []

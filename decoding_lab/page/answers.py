@@ -10,8 +10,9 @@ from typing import Any
 
 from decoding.protocol import LabError
 from decoding_lab.chat import fit_history
+from decoding_lab.comparison import COMPARISON_FORMAT
 from decoding_lab.host import Host
-from decoding_lab.lab import interleave, lane_requests, open_lanes
+from decoding_lab.lab import interleave, lane_requests, last, open_lanes
 from decoding_lab.page.channel import Updates, change, ticks
 from decoding_lab.page.markdown import render
 from decoding_lab.records import Message, Record
@@ -25,11 +26,28 @@ def lane_defaults(host: Host) -> dict[str, Any]:
     return {"top_logprobs": ALTERNATIVES if host.first_flags.is_built_in else 0, **host.defaults}
 
 
+def _requests(
+    shared: Mapping[str, Any], lanes: Sequence[Mapping[str, Any]]
+) -> list[dict[str, Any]]:
+    if not isinstance(lanes, list) or len(lanes) > MOST_LANES:
+        raise LabError(f"A run takes a list of at most {MOST_LANES} lanes.")
+    return lane_requests(shared, lanes)
+
+
+def compare(
+    host: Host, prompt: str, lanes: Sequence[Mapping[str, Any]], settings: Mapping[str, Any] | None
+) -> dict[str, Any]:
+    """For `gradio_client`."""
+    if not isinstance(settings, dict | None):
+        raise LabError("settings must map names to values.")
+    requests = _requests({**host.defaults, **(settings or {}), "prompt": prompt}, lanes)
+    with host.borrow() as lab:
+        return {"format": COMPARISON_FORMAT, "lanes": list(map(last, open_lanes(lab, requests)))}
+
+
 def run_lanes(host: Host, lanes: Sequence[Mapping[str, Any]], together: bool) -> Updates:
     """Each update lists (lane, change) pairs."""
-    if len(lanes) > MOST_LANES:
-        raise LabError(f"A run takes at most {MOST_LANES} lanes, not {len(lanes)}.")
-    requests = lane_requests(lane_defaults(host), lanes)
+    requests = _requests(lane_defaults(host), lanes)
     latest: dict[int, Record] = {}
     sent: dict[int, Record] = {}
 

@@ -6,9 +6,11 @@ from hashlib import blake2b
 from typing import Any
 
 import gradio as gr
+from gradio.events import api
 from starlette.routing import Mount
 from starlette.staticfiles import StaticFiles
 
+from decoding.protocol import LabError
 from decoding_lab.access import Access
 from decoding_lab.comparison import read_comparison
 from decoding_lab.host import Host
@@ -78,6 +80,16 @@ def build_page(host: Host, access: Access) -> gr.Blocks:
     def run_batch(asked: dict[str, Any]) -> Updates:
         yield from batch.run_batch(host, **asked)
 
+    @on_gpu
+    def compare(
+        prompt: str, lanes: list[dict[str, Any]], settings: dict[str, Any]
+    ) -> dict[str, Any]:
+        """Answers a prompt in lanes, whose settings override the shared ones: a record for each."""
+        try:
+            return answers.compare(host, prompt, lanes, settings)
+        except LabError as error:
+            raise gr.Error(str(error), print_exception=False) from None
+
     def loadable(request: gr.Request) -> list[str] | None:
         return access.loadable(request) if host.first_flags.is_built_in else []
 
@@ -91,7 +103,7 @@ def build_page(host: Host, access: Access) -> gr.Blocks:
             "export_shell": lambda _: export_shell(),
             "markdown": markdown.render,
             "open_comparison": _open_comparison,
-            "snippets": lambda given: snippets(given["record"]),
+            "snippets": lambda given: snippets(given["record"], given["address"]),
         }
         asked = json.loads(question)
         return reply(lambda: questions[asked["name"]](asked["argument"]))
@@ -103,6 +115,7 @@ def build_page(host: Host, access: Access) -> gr.Blocks:
         _add_tab("chat", lambda asked, _: run_chat(**asked), ask)
         _add_tab("batch", lambda asked, _: run_batch(asked), ask)
         _add_tab("models", run_load, ask)
+        api(compare, api_name="compare")
     page.queue(max_size=access.queue_size, default_concurrency_limit=access.visitors)
     return page
 
@@ -112,7 +125,12 @@ def page_options() -> dict[str, Any]:
     theme = gr.themes.Base(
         primary_hue="indigo", neutral_hue="slate", font=["system-ui"], font_mono=["ui-monospace"]
     ).set(body_background_fill="#f7f8fa", body_background_fill_dark="#0f131c")
-    return {"theme": theme, "css": LAYOUT, "footer_links": ["settings"], "run_history": False}
+    return {
+        "theme": theme,
+        "css": LAYOUT,
+        "footer_links": ["api", "settings"],
+        "run_history": False,
+    }
 
 
 def page_routes() -> list[Mount]:

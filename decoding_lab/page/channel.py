@@ -31,7 +31,8 @@ def ticks(work: Callable[[threading.Event], None]) -> Generator[None, None, None
 
     def run() -> None:
         try:
-            outcome.set_result(work(stop))
+            work(stop)
+            outcome.set_result(None)
         except BaseException as error:
             outcome.set_exception(error)
 

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 import torch
 from peft.tuners import lora
-from torch import nn
 from transformers import PreTrainedModel
 
 from decoding.protocol import REWIND_TOKENS, Extension, Logits, Variant
@@ -27,7 +26,7 @@ KEPT_PROGRAMS = 48
 def supports(model: PreTrainedModel) -> bool:
     """Adapters that do more than add to linear layers need PEFT's own code."""
 
-    def is_known(module: nn.Module) -> bool:
+    def is_known(module: Any) -> bool:
         if not type(module).__module__.startswith("peft."):
             return True
         return (

@@ -4,6 +4,7 @@ import json
 import shlex
 from pathlib import Path
 
+import httpx
 from playwright.sync_api import expect
 
 from decoding_lab.cli import run
@@ -66,12 +67,15 @@ def test_format_1_opens_and_a_near_tie_is_named(visit):
         expect(visitor.page.locator(".reason")).to_contain_text(verdict)
 
 
-def test_a_copied_command_repeats_its_lane(visit, capsys):
+def test_a_copied_call_repeats_its_lane(visit, capsys):
     awkward = {"system_prompt": "-it's $HOME\n`x`", "stop": ["a,b", '["]'], "logit_bias": {"9": 3}}
     visitor = visit(awkward, LANES[2:], prompt="--help; 'rm' \"me\"")
     visitor.run()
     visitor.button("Copy lane 2").click()
     command = shlex.split(visitor.page.get_by_label("command line", exact=True).input_value())
+    curl, python = (
+        visitor.page.get_by_label(n, exact=True).input_value() for n in ("curl", "Python")
+    )
     visitor.button("Close").click()
     lane = json.loads(visitor.download("Save").read_bytes())["lanes"][1]
     capsys.readouterr()
@@ -80,3 +84,8 @@ def test_a_copied_command_repeats_its_lane(visit, capsys):
     assert (record["prompt"], record["token_ids"]) == (lane["prompt"], lane["token_ids"])
     assert record["settings"] == lane["settings"] | {"top_logprobs": 0}
     assert record["warnings"] == []
+
+    exec(python, {})
+    assert capsys.readouterr().out == lane["text"] + "\n"
+    _, url, *_, body = shlex.split(curl)
+    assert httpx.post(url, content=body).json()["choices"][0]["message"]["content"] == lane["text"]

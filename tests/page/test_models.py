@@ -43,8 +43,8 @@ def test_another_model_loads_while_a_pinned_lane_stays(visit, base, draft):
 
 
 def test_strangers_log_in_and_pick_from_a_list(visit, base, draft):
-    access = Access(is_public=True, listed=[base, draft])
-    with serve({"base_model": base}, access, logins=[("ada", "secret")]) as server:
+    access = Access(is_public=True, listed=[base, draft], logins=[("ada", "secret")])
+    with serve({"base_model": base}, access) as server:
         visitor = visit(url=server.url, login={"username": "ada", "password": "secret"})
         visitor.tab("Models")
         choice = visitor.page.get_by_label("base_model", exact=True)

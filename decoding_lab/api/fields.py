@@ -1,0 +1,134 @@
+"""From the body of a call to our requests. A field that cannot be honoured is refused by name."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic import Field
+
+from decoding_lab.api.errors import ApiError
+from decoding_lab.backends.protocol import draw_seed
+from decoding_lab.bulk.questions import row_seed
+from decoding_lab.settings import Request, Settings, overlay
+from decoding_lab.validation import Definitions, near_name, parse
+
+MOST_CHOICES = 16
+MOST_NEW_TOKENS = 32_768
+HARMLESS = {
+    "user", "metadata", "service_tier", "safety_identifier", "parallel_tool_calls",
+    "prompt_cache_key", "prompt_cache_options", "prompt_cache_retention",
+}  # fmt: skip
+# OpenAI's fields that we lack, each with the values that ask for nothing.
+LACKING: dict[str, tuple[Any, ...]] = {
+    "tools": ([],),
+    "tool_choice": ("none", "auto"),
+    "functions": ([],),
+    "function_call": ("none", "auto"),
+    "response_format": ({"type": "text"},),
+    "modalities": (["text"],),
+    "reasoning_effort": ("none",),
+    "store": (False,),
+    "echo": (False,),
+    "suffix": ("",),
+    "best_of": (1,),
+    **dict.fromkeys(("audio", "prediction", "verbosity", "moderation", "web_search_options"), ()),
+}
+
+
+class Options(Definitions):
+    """The fields that shape the reply, not the decoding."""
+
+    model: str | None = None
+    n: int = Field(1, ge=1, le=MOST_CHOICES)
+    stream: bool = False
+    stream_options: dict[str, bool | None] = Field(default_factory=dict)
+    logprobs: bool | int | None = None
+    max_tokens: int | None = Field(None, ge=1)
+    max_completion_tokens: int | None = Field(None, ge=1)
+
+
+@dataclass(frozen=True)
+class Call:
+    is_chat: bool
+    options: Options
+    requests: list[Request]  # one for each choice
+    alternatives: int | None  # in the logprobs; None for no logprobs
+
+
+def _decode(body: bytes) -> dict[str, Any]:
+    try:
+        fields = json.loads(body)
+    except (ValueError, RecursionError) as error:
+        raise ApiError(f"The body is not valid JSON: {error}.") from None
+    if not isinstance(fields, dict):
+        raise ApiError("The body must be a JSON object.")
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def _refuse_others(fields: Mapping[str, Any], question: str) -> None:
+    known = {*Options.model_fields, *Settings.model_fields, question}
+    for name, value in fields.items():
+        if name in LACKING and value not in LACKING[name]:
+            raise ApiError(f"{name} is not supported. Leave it out.", param=name)
+        if name not in known and name not in LACKING and name not in HARMLESS:
+            hint = f" Did you mean {guess}?" if (guess := near_name(name[:60], known)) else ""
+            raise ApiError(f"This route has no field {name[:60]!r}.{hint}", param=name[:60])
+    if question not in fields:
+        raise ApiError(f"{question} is missing.", param=question)
+
+
+def _questions(fields: Mapping[str, Any], is_chat: bool) -> list[dict[str, Any]]:
+    if is_chat:
+        messages = fields["messages"]
+        for message in messages if isinstance(messages, list) else ():
+            if isinstance(message, dict) and (
+                message.get("tool_calls") or message.get("function_call")
+            ):
+                raise ApiError("tool_calls in messages are not supported.", param="messages")
+        return [{"messages": messages}]
+    prompts = fields["prompt"] if isinstance(fields["prompt"], list) else [fields["prompt"]]
+    if not prompts or not all(isinstance(prompt, str) for prompt in prompts):
+        raise ApiError("prompt must be text or a list of texts, not token ids.", param="prompt")
+    return [{"prompt": prompt} for prompt in prompts]
+
+
+def _settings(fields: Mapping[str, Any], options: Options) -> dict[str, Any]:
+    settings = {name: value for name, value in fields.items() if name in Settings.model_fields}
+    lengths = (options.max_tokens, options.max_completion_tokens, settings.get("max_new_tokens"))
+    if given := [length for length in lengths if length is not None]:
+        if any(length != given[0] for length in given):
+            raise ApiError("max_tokens and its other names disagree. Give one.", param="max_tokens")
+        settings["max_new_tokens"] = given[0]
+    if type(settings.get("seed")) is int:
+        settings["seed"] %= 2**63  # OpenAI's may be negative
+    if type(options.logprobs) is int:  # the completions route's way to ask
+        settings.setdefault("top_logprobs", options.logprobs)
+    return settings
+
+
+def read_call(body: bytes, is_chat: bool, defaults: Mapping[str, Any]) -> Call:
+    fields = _decode(body)
+    _refuse_others(fields, "messages" if is_chat else "prompt")
+    options = parse(
+        Options, {name: fields[name] for name in Options.model_fields if name in fields}
+    )
+    questions = _questions(fields, is_chat)
+    if len(questions) * options.n > MOST_CHOICES:
+        raise ApiError(f"The prompts times n may come to at most {MOST_CHOICES}.", param="n")
+    settings = _settings(fields, options)
+    if not is_chat and not settings.setdefault("with_prompt", False):
+        defaults = {**defaults, "system_prompt": None}
+    requests = [parse(Request, overlay(defaults, settings | question)) for question in questions]
+    first = requests[0]
+    if first.max_new_tokens > MOST_NEW_TOKENS:
+        raise ApiError(f"max_tokens may be at most {MOST_NEW_TOKENS:,}.", param="max_tokens")
+    wants_logprobs = first.top_logprobs or options.logprobs is True or type(options.logprobs) is int
+    seed = draw_seed() if first.seed is None else first.seed
+    trace = {"top_logprobs": max(first.top_logprobs, 1)} if wants_logprobs else {}
+    choices = [
+        request.model_copy(update={**trace, "seed": row_seed(seed, number) if number else seed})
+        for request in requests
+        for number in range(options.n)
+    ]
+    return Call(is_chat, options, choices, first.top_logprobs if wants_logprobs else None)

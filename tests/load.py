@@ -1,0 +1,137 @@
+"""A bounded load on a server that this starts on loopback: `python -m tests.load [throughput]`."""
+
+import asyncio
+import random
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter
+from contextlib import contextmanager
+from json import loads
+
+import httpx
+import psutil
+
+from decoding_lab import Lab
+from tests.conftest import MODES
+from tests.serving import free_port, wait_until
+from tests.tiny import save_model
+
+MALFORMED = ["{", "[]", '{"prompt": 5}', '{"prompt": "a", "n": 0}', '{"prompt": "a", "tools": [1]}']
+HANG_SECONDS = 120
+
+
+def _request(rng):
+    mode = rng.choice([*MODES.values()])
+    return {
+        "prompt": "Why? " * rng.randint(1, 30),
+        "seed": rng.randrange(1000),
+        "max_new_tokens": rng.randint(1, 24),
+        "temperature": rng.choice([0, 1]),
+        "with_prompt": rng.random() < 0.5,
+        **mode,
+    }
+
+
+async def _ask(http, request, streams, leaves):
+    body = (
+        request
+        | {"stream": streams}
+        | ({"max_new_tokens": 300, "ignore_eos": True} if leaves else {})
+    )
+    async with http.stream("POST", "v1/completions", json=body) as response:
+        if response.status_code != 200:
+            return f"status {response.status_code}", None
+        if not streams:
+            return "answered", loads(await response.aread())["choices"][0]["text"]
+        text = ""
+        async for line in response.aiter_lines():
+            if leaves:
+                return "cancelled", None
+            if line.startswith("data: {"):
+                text += loads(line[6:])["choices"][0]["text"]
+        return "answered", text
+
+
+def run_load(url, lab, clients, requests, seed=0):
+    """Counts how the calls ended. A tenth are malformed, and a tenth leave midway."""
+    rng, outcomes = random.Random(seed), []
+    plan = iter([(_request(rng), rng.random(), rng.choice(MALFORMED)) for _ in range(requests)])
+
+    async def client():
+        async with httpx.AsyncClient(base_url=url, timeout=HANG_SECONDS) as http:
+            for request, fate, malformed in plan:
+                if fate < 0.1:
+                    status = (await http.post("v1/completions", content=malformed)).status_code
+                    outcomes.append(
+                        (request, "refused" if status == 400 else f"status {status}", None)
+                    )
+                else:
+                    outcomes.append((request, *await _ask(http, request, fate < 0.6, fate < 0.2)))
+
+    async def all_clients():
+        await asyncio.gather(*(client() for _ in range(clients)))
+
+    asyncio.run(all_clients())
+    return Counter(
+        kind
+        if text is None
+        else "equal"
+        if text == lab.generate(**request)["text"]
+        else "different"
+        for request, kind, text in outcomes
+    )
+
+
+@contextmanager
+def _server(*flags):
+    port = free_port()
+    command = [sys.executable, "-m", "decoding_lab", "serve", "--port", str(port), *flags]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            next(line for line in process.stderr if line.startswith("Serving"))
+            yield f"http://127.0.0.1:{port}/", psutil.Process(process.pid)
+        finally:
+            started = time.perf_counter()
+            process.terminate()
+            log = process.stderr.read()
+            print(
+                f"SIGTERM: status {process.wait()} after {time.perf_counter() - started:.1f} s", log
+            )
+
+
+def steadiness():
+    with tempfile.TemporaryDirectory() as folder:
+        base, draft = save_model(f"{folder}/base"), save_model(f"{folder}/draft", noise=0.012)
+        flags = {"base_model": base, "draft_base_model": draft, "dtype": "float32"}
+        lab = Lab(**flags)
+        with _server(*(f"--{name}={value}" for name, value in flags.items())) as (url, process):
+            for quarter in range(4):
+                report = run_load(url, lab, clients=64, requests=500, seed=quarter)
+                wait_until(lambda: httpx.get(f"{url}health").json()["cache_in_use"] == 0)
+                print(dict(report), f"all KV returned, {process.memory_info().rss / 1e6:.0f} MB")
+                assert report.keys() == {"equal", "refused", "cancelled"}
+
+
+def throughput():
+    async def speed(url, clients):
+        async with httpx.AsyncClient(base_url=url, timeout=HANG_SECONDS) as http:
+            request = {"max_tokens": 128, "ignore_eos": True, "with_prompt": True}
+            started = time.perf_counter()
+            asked = (
+                request | {"prompt": f"Tell me about the year {1900 + n}."} for n in range(clients)
+            )
+            ends = await asyncio.gather(*(_ask(http, each, True, False) for each in asked))
+            assert {kind for kind, _ in ends} == {"answered"}
+            return clients * request["max_tokens"] / (time.perf_counter() - started)
+
+    with _server("--base_model", "HuggingFaceTB/SmolLM2-360M-Instruct") as (url, _):
+        asyncio.run(speed(url, 1))
+        for _ in range(3):
+            one, many = (asyncio.run(speed(url, clients)) for clients in (1, 16))
+            print(f"1 client: {one:.1f} tokens/s; 16 clients: {many:.1f}; {many / one:.2f} times")
+
+
+if __name__ == "__main__":
+    (throughput if sys.argv[1:] == ["throughput"] else steadiness)()

@@ -1,0 +1,237 @@
+"""The HTTP API, through the official client, against a real server."""
+
+import json
+import socket
+from concurrent.futures import ThreadPoolExecutor
+from urllib.parse import urlsplit
+
+import gradio_client
+import httpx
+import openai
+import pytest
+from openai.types import Completion
+from openai.types.chat import ChatCompletion, ChatCompletionChunk
+
+from decoding_lab import Lab
+from decoding_lab.access import Access
+from decoding_lab.api import completions
+from tests.conftest import MODES
+from tests.load import run_load
+from tests.oracles import engine_of
+from tests.serving import lab_of, serve, slow_down, wait_until
+from tests.tiny import spell
+
+MESSAGES = [{"role": "user", "content": "Why?"}]
+CHAT = {"messages": MESSAGES, "max_tokens": 400, "ignore_eos": True}
+
+
+@pytest.fixture(scope="module")
+def server(base, draft):
+    with serve({"base_model": base, "draft_base_model": draft}) as running:
+        yield running
+
+
+@pytest.fixture
+def client(server):
+    return openai.OpenAI(base_url=f"{server.url}v1", api_key="none", max_retries=0)
+
+
+def strictly(kind, response):
+    """The client itself builds its objects without checking them."""
+    return kind.model_validate_json(response.text, strict=True)
+
+
+def test_chat_gives_the_engines_answer_whole_and_streamed(client, lab, base, mode):
+    expected = lab.generate(messages=MESSAGES, seed=3, max_new_tokens=30, temperature=1, **mode)
+    parts = [{"role": "user", "content": [{"type": "text", "text": t} for t in ("Wh", "y?")]}]
+    asked = {"model": base, "messages": parts, "seed": 3, "temperature": 1, "extra_body": mode}
+    reply = strictly(
+        ChatCompletion,
+        client.chat.completions.with_raw_response.create(max_tokens=30, user="ada", **asked),
+    )
+    (choice,) = reply.choices
+    assert (choice.message.content, choice.finish_reason) == (
+        expected["text"],
+        expected["finish_reason"],
+    )
+    stats = expected["stats"]
+    assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (
+        stats["prompt_tokens"],
+        stats["new_tokens"],
+    )
+    assert (reply.stats["accepted"], reply.warnings) == (stats["accepted"], [])
+
+    options = {"stream": True, "stream_options": {"include_usage": True}}
+    *chunks, usage = (
+        ChatCompletionChunk.model_validate(chunk.to_dict(), strict=True)
+        for chunk in client.chat.completions.create(max_completion_tokens=30, **options, **asked)
+    )
+    assert "".join(chunk.choices[0].delta.content for chunk in chunks) == expected["text"]
+    assert [c.choices[0].finish_reason for c in chunks] == [None] * (len(chunks) - 1) + [
+        choice.finish_reason
+    ]
+    assert chunks[0].choices[0].delta.role == "assistant"
+    assert (usage.choices, usage.usage.total_tokens) == ([], reply.usage.total_tokens)
+
+
+def test_completions_are_raw_and_take_n_and_several_prompts(client, lab, base):
+    asked = {
+        "model": "other",
+        "prompt": ["One", "Two"],
+        "n": 2,
+        "seed": 3,
+        "temperature": 1,
+        "max_tokens": 9,
+    }
+    reply = strictly(Completion, client.completions.with_raw_response.create(logprobs=2, **asked))
+    texts = [choice.text for choice in reply.choices]
+    for prompt, choice in zip(("One", "One", "Two", "Two"), reply.choices, strict=True):
+        settings = {"with_prompt": False, "temperature": 1, "max_new_tokens": 9, "top_logprobs": 1}
+        expected = lab.generate(prompt, seed=choice.seed, **settings)
+        assert choice.text == expected["text"] == "".join(choice.logprobs.tokens)
+        logprobs = [token["logprob"] for token in expected["tokens"]]
+        shown = logprobs[:-1] if choice.finish_reason == "stop" else logprobs
+        assert choice.logprobs.token_logprobs == pytest.approx(shown, abs=1e-4)
+    assert (len(set(texts)), reply.choices[0].seed, reply.usage.prompt_tokens) == (4, 3, 8)
+    assert (reply.model, "one model" in reply.warnings[0]) == (base, True)
+    streamed = [""] * 4
+    for chunk in client.completions.create(stream=True, **asked):
+        streamed[chunk.choices[0].index] += chunk.choices[0].text
+    assert streamed == texts
+    assert [model.id for model in client.models.list()] == [client.models.retrieve(base).id]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_logprobs_cover_the_text_and_not_the_stop_string(client, stream):
+    asked = {"model": "m", "messages": MESSAGES, "stop": "END", "logprobs": True, "top_logprobs": 2}
+    reply = client.chat.completions.create(stream=stream, extra_body=spell("a🙂EN!END"), **asked)
+    entries = [
+        e for part in (reply if stream else [reply]) for e in part.choices[0].logprobs.content
+    ]
+    assert bytes(byte for entry in entries for byte in entry.bytes).decode() == "a🙂EN!"
+    assert {len(entry.top_logprobs) for entry in entries} == {2}
+
+
+@pytest.mark.parametrize(
+    ("change", "status", "message"),
+    [
+        ({"tools": [{"type": "function"}]}, 400, "tools is not supported"),
+        ({"response_format": {"type": "json_object"}}, 400, "response_format"),
+        ({"guidance": 2}, 400, "Did you mean guidance_scale"),
+        ({"\ud800": 2}, 400, "no field"),
+        ({"n": 17}, 400, "n cannot be 17"),
+        ({"max_tokens": 10**5}, 400, "at most 32,768"),
+        ({"max_completion_tokens": 3}, 400, "disagree"),
+        ({"stop": ["a"] * 65}, 400, "stop cannot be"),
+        ({"temperature": float("nan")}, 400, "temperature cannot be"),
+        ({"messages": []}, 400, "no user message"),
+        ({"messages": [{"role": "user", "content": "\ud800"}]}, 400, "messages.0.content"),
+        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, 400, "only text"),
+        ({"messages": [{"role": "user", "content": "x" * 600}]}, 400, "holds 512"),
+        ({"user": "x" * 5_000_000}, 413, "over the limit"),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_mistakes_get_openais_error_shape(server, change, status, message):
+    response = httpx.post(f"{server.url}v1/chat/completions", content=json.dumps(CHAT | change))
+    error = openai.types.ErrorObject.model_validate(response.json()["error"])
+    assert (response.status_code, error.type) == (status, "invalid_request_error")
+    assert message in error.message
+
+
+def test_the_pages_routes_have_a_limit_too(server):
+    assert (
+        httpx.post(f"{server.url}gradio_api/queue/join", json=["x" * 60_000_000]).status_code == 413
+    )
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_client_that_leaves_frees_its_job(server, monkeypatch, stream):
+    passes, address = slow_down(lab_of(server), monkeypatch), urlsplit(server.url)
+    body = json.dumps(CHAT | {"stream": stream})
+    head = f"POST /v1/chat/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}"
+    with socket.create_connection((address.hostname, address.port)) as connection:
+        connection.sendall(f"{head}\r\n\r\n{body}".encode())
+        wait_until(lambda: len(passes) > 2)
+    wait_until(
+        lambda: (
+            httpx.get(f"{server.url}health").json()
+            == {"status": "ok", "answers": 0, "cache_in_use": 0}
+        )
+    )
+    assert len(passes) < 200
+
+
+def test_a_client_that_stops_reading_frees_its_job(server, monkeypatch):
+    monkeypatch.setattr(completions, "STALL_SECONDS", 0.2)
+    passes = slow_down(lab_of(server), monkeypatch, 0)
+    flood = CHAT | {"stream": True, "n": 16, "top_logprobs": 100}
+    with httpx.stream("POST", f"{server.url}v1/chat/completions", json=flood):
+        wait_until(lambda: passes and not engine_of(lab_of(server)).cache_in_use)
+    assert len(passes) < 400
+
+
+def test_a_full_queue_answers_429_and_an_error_ends_one_call(server, client, monkeypatch):
+    monkeypatch.setattr(completions, "MOST_ANSWERS", 3)
+    slow_down(lab_of(server), monkeypatch)
+    asked = {"model": "m", "messages": MESSAGES, "extra_body": {"ignore_eos": True}}
+    with client.chat.completions.create(n=2, stream=True, **asked):
+        with pytest.raises(openai.RateLimitError) as refusal:
+            client.chat.completions.create(n=2, **asked)
+        assert refusal.value.response.headers["Retry-After"] == "2"
+    monkeypatch.undo()
+    slow_down(lab_of(server), monkeypatch, 0, fail_after=3)
+    with pytest.raises(openai.APIError, match="no room"):
+        list(client.chat.completions.create(stream=True, **asked))
+    with pytest.raises(openai.InternalServerError, match="no room"):
+        client.chat.completions.create(**asked)
+    monkeypatch.undo()
+    assert (
+        client.chat.completions.create(max_tokens=2, **asked).choices[0].finish_reason == "length"
+    )
+
+
+@pytest.mark.parametrize("api_key", [None, "k"])
+def test_a_login_cannot_be_bypassed(base, api_key):
+    with serve(
+        {"base_model": base}, Access(True, logins=[("ada", "secret")], api_key=api_key)
+    ) as server:
+        for key, status in (("wrong", 401), ("secret", 401), ("k", 200 if api_key else 401)):
+            headers = {"Authorization": f"Bearer {key}"}
+            assert httpx.get(f"{server.url}v1/models", headers=headers).status_code == status
+            posted = httpx.post(f"{server.url}v1/chat/completions", json=CHAT, headers=headers)
+            assert posted.status_code == status
+        assert httpx.get(f"{server.url}health").json() == {"status": "ok"}
+        assert (
+            httpx.post(f"{server.url}gradio_api/call/compare", json={"data": []}).status_code == 401
+        )
+
+
+def test_gradio_client_compares(server, lab):
+    caller, settings = (
+        gradio_client.Client(server.url, verbose=False),
+        {"seed": 1, "max_new_tokens": 9},
+    )
+    result = caller.predict("Why?", [*MODES.values()], settings, api_name="/compare")
+    expected = lab.compare("Why?", [*MODES.values()], **settings)
+    assert [lane["token_ids"] for lane in result["lanes"]] == [r["token_ids"] for r in expected]
+    with pytest.raises(gradio_client.exceptions.AppError, match="Did you mean top_k"):
+        caller.predict("Why?", [{"topk": 1}], {}, api_name="/compare")
+    caller.close()
+
+
+def test_one_server_can_be_anothers_back_end(server, lab):
+    remote = Lab(vllm_url=server.url)
+    with ThreadPoolExecutor(4) as pool:
+        records = list(
+            pool.map(lambda seed: remote.generate("Why?", seed=seed, max_new_tokens=20), range(4))
+        )
+    assert [r["text"] for r in records] == [
+        lab.generate("Why?", seed=s, max_new_tokens=20)["text"] for s in range(4)
+    ]
+
+
+def test_a_small_load(server, lab):
+    report = run_load(server.url, lab, clients=16, requests=120)
+    assert report.keys() == {"equal", "refused", "cancelled"}, report
+    wait_until(lambda: engine_of(lab_of(server)).cache_in_use == 0)
