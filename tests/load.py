@@ -85,7 +85,7 @@ def run_load(url, lab, clients, requests, seed=0):
 
 
 @contextmanager
-def _server(*flags):
+def running_server(*flags):
     port = free_port()
     command = [sys.executable, "-m", "decoding_lab", "serve", "--port", str(port), *flags]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
@@ -106,7 +106,7 @@ def steadiness():
         base, draft = save_model(f"{folder}/base"), save_model(f"{folder}/draft", noise=0.012)
         flags = {"base_model": base, "draft_base_model": draft, "dtype": "float32"}
         lab = Lab(**flags)
-        with _server(*(f"--{name}={value}" for name, value in flags.items())) as (url, process):
+        with running_server(*(f"--{name}={value}" for name, value in flags.items())) as (url, process):
             for quarter in range(4):
                 report = run_load(url, lab, clients=64, requests=500, seed=quarter)
                 wait_until(lambda: httpx.get(f"{url}health").json()["cache_in_use"] == 0)
@@ -126,7 +126,7 @@ def throughput():
             assert {kind for kind, _ in ends} == {"answered"}
             return clients * request["max_tokens"] / (time.perf_counter() - started)
 
-    with _server("--base_model", "HuggingFaceTB/SmolLM2-360M-Instruct") as (url, _):
+    with running_server("--base_model", "HuggingFaceTB/SmolLM2-360M-Instruct") as (url, _):
         asyncio.run(speed(url, 1))
         for _ in range(3):
             one, many = (asyncio.run(speed(url, clients)) for clients in (1, 16))

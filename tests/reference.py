@@ -1,0 +1,55 @@
+"""Writes docs/settings.md from the settings' definitions: `python -m tests.reference`."""
+
+import json
+from itertools import groupby
+from pathlib import Path
+
+from decoding_lab.bulk.source import Source
+from decoding_lab.model_settings import ModelSettings
+from decoding_lab.settings import Settings, group_of
+
+PAGE = Path(__file__).parents[1] / "docs" / "settings.md"
+OPENING = """# Settings
+
+<!-- Written by `python -m tests.reference`. Change the definitions, not this page. -->
+
+Every flag takes underscores or hyphens, and a switch is turned off with `--no-` before its name.
+A setting that cannot have an effect draws a warning or an error.
+
+## Request settings
+
+These are flags, keys of a lane, columns of a data file, fields of an HTTP call, keywords of
+`Lab.generate`, and controls on the page. Each request also has a `prompt`, or `messages` in OpenAI's
+shape.
+"""
+BOUNDS = {"minimum": "≥", "exclusiveMinimum": ">", "maximum": "≤", "exclusiveMaximum": "<"}
+
+
+def _table(group, names):
+    properties, lines = group.model_json_schema()["properties"], []
+    for name in names:
+        field = properties[name]
+        schema = field.get("anyOf", [field])[0]
+        bounds = [f"{sign} {schema[key]:,}" for key, sign in BOUNDS.items() if key in schema]
+        default = "" if field["default"] is None else f"`{json.dumps(field['default'])}`"
+        values = ", ".join(schema.get("enum", bounds))
+        lines.append(f"| `{name}` | {default} | {values} | {field['description']} |\n")
+    return "\n| Name | Default | Values | Meaning |\n|---|---|---|---|\n" + "".join(lines)
+
+
+def reference():
+    groups = groupby(Settings.model_fields, group_of)
+    return "".join(
+        [
+            OPENING,
+            *(f"\n### {title}\n{_table(Settings, names)}" for title, names in groups),
+            "\n## Model flags\n\nThese are flags and keywords of `Lab`, fixed while a model is loaded.\n",
+            _table(ModelSettings, ModelSettings.model_fields),
+            "\n## Flags for many prompts\n\nThese belong to `generate`; see [bulk runs](bulk.md).\n",
+            _table(Source, Source.model_fields),
+        ]
+    )
+
+
+if __name__ == "__main__":
+    PAGE.write_text(reference(), encoding="utf-8")
