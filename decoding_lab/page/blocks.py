@@ -60,8 +60,12 @@ def _add_tab(name: str, handle: Handler, ask: Callable[..., str]) -> None:
             server_functions=[ask],
             elem_id=name,
         )
+        # Even a hidden progress display redraws in every frame, unless its component is absent.
+        absent = gr.HTML(visible=False)
     hidden: dict[str, Any] = {"api_visibility": "private", "show_progress": "hidden"}
-    running = view.submit(stream, None, view, trigger_mode="multiple", **hidden)
+    running = view.submit(
+        stream, None, view, trigger_mode="multiple", show_progress_on=absent, **hidden
+    )
     failure = f"() => {{ dispatchEvent(new CustomEvent('lab-failure', {{detail: '{name}'}})) }}"
     running.failure(None, js=failure, **hidden)
     view.stop(None, cancels=[running], **hidden)
@@ -117,6 +121,8 @@ def build_page(host: Host, access: Access) -> gr.Blocks:
         _add_tab("models", run_load, ask)
         api(compare, api_name="compare")
     page.queue(max_size=access.queue_size, default_concurrency_limit=access.visitors)
+    # Gradio's queue looks for work a thousand times a second, on cores that the model needs.
+    page._queue.sleep_when_free, page._queue.progress_update_sleep_when_free = 0.05, 1
     return page
 
 

@@ -13,9 +13,9 @@ from typing import Any
 from decoding_lab.records import Record
 from decoding_lab.validation import explain
 
-UPDATE_SECONDS = 0.15
+UPDATE_SECONDS = 0.3  # on a laptop, the browser draws on the model's own cores
 PAUSE_FOR_EACH_BUSY_SECOND = 30  # updates that grow costly come less often
-RECENT_MESSAGES = 8
+RECENT_MESSAGES = 3
 LARGEST_EXACT_NUMBER = 2**53
 
 Updates = Generator[Any, None, None]
@@ -38,7 +38,7 @@ def ticks(work: Callable[[threading.Event], None]) -> Generator[None, None, None
 
     threading.Thread(target=run, daemon=True).start()
     try:
-        pause = UPDATE_SECONDS / 3
+        pause = UPDATE_SECONDS / 6
         while not wait([outcome], pause).done:
             started = time.perf_counter()
             yield
@@ -91,7 +91,7 @@ def deliver(call: str, start: Callable[[], Updates]) -> Iterator[dict[str, Any]]
     def value(**message: Any) -> dict[str, Any]:
         if message:
             number = next(numbers)
-            recent[str(number)] = json.dumps(message)
+            recent[str(number)] = json.dumps(message, separators=(",", ":"))
             recent.pop(str(number - RECENT_MESSAGES), None)
         return {"call": call, "recent": dict(recent)}
 

@@ -79,4 +79,5 @@ def flag_controls(listed: Sequence[str] | None) -> list[dict[str, Any]]:
             others = {"base_model": [], "draft_base_model": ["auto", "none"]}.get(name, ["none"])
             control["kind"] = "wide"
             control["choices"] = None if listed is None else [*others, *listed]
+    controls["draft_dtype"]["choices"].insert(0, "")
     return [controls[name] for name in PAGE_FLAGS]

@@ -41,8 +41,8 @@ export function createCard(lane, onSelect) {
       h("span", { class: "number" }, number),
       h("h3", {}, modeName(settings)),
       lane.kept && h("span", { class: "tag" }, lane.kept),
-      h("span", { class: "actions" }, actions.map(({ text, run, disabled }) =>
-        button(text, run, { class: "quiet", disabled, "aria-label": `${text} lane ${number}` }))),
+      h("span", { class: "actions" }, actions.map(({ text, sign, run, disabled }) =>
+        button(sign ?? text, run, { class: "quiet", disabled, title: sign && text, "aria-label": `${text} lane ${number}` }))),
     ]);
     const origin = lane.kept ? [["model", modelName(record.model)]] : [];
     if (record && question(record) !== prompt) origin.push(["prompt", question(record)]);

@@ -16,6 +16,10 @@ export function createChannel({ element, props, trigger, watch, server, upload }
       if (message.done) end(message.error);
       else current.receive(message.update);
     }
+    if (current && props.value?.call === current.id && Object.keys(props.value.recent)[0] > current.next) {
+      trigger("stop");
+      end("Part of the answer was lost on its way here. Run it again.");
+    }
   });
   window.addEventListener("lab-failure", ({ detail }) => {
     if (element.closest(`#${detail}`)) end("The server did not answer. Is it still running?");

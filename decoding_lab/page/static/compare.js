@@ -62,6 +62,7 @@ export function mount(root, channel) {
     { text: "Copy", run: attempt(() => showSnippets(channel, lane.record, root)), disabled: !lane.record },
     {
       text: "Remove",
+      sign: "✕",
       run: () => rearrange(...[lanes, kept].map((list) => list.filter((other) => other !== lane))),
       disabled: isBusy || !isRemovable,
     },

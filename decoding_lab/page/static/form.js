@@ -19,7 +19,7 @@ function fromText(text, kind) {
 
 function createInput({ kind, choices }) {
   if (kind === "switch") return h("input", { type: "checkbox" });
-  if (choices) return h("select", {}, choices.map((choice) => h("option", {}, choice)));
+  if (choices) return h("select", {}, choices.map((choice) => h("option", { value: choice }, choice || "as dtype")));
   if (kind === "text" || kind === "lines") return h("textarea", { rows: 2 });
   return h("input", { type: "text", spellcheck: "false", autocomplete: "off" });
 }
@@ -49,7 +49,7 @@ function createField(control, { values, inherited, onChange }) {
     if (isTyping) return;
     const fallback = inherited()[name];
     if (kind === "switch") input.checked = values[name] ?? fallback;
-    else if (control.choices) input.value = values[name] ?? fallback;
+    else if (control.choices) input.value = values[name] ?? fallback ?? "";
     else Object.assign(input, { value: asText(values[name], kind), placeholder: asText(fallback, kind) });
   }
   return { control, element, refresh };
