@@ -106,7 +106,10 @@ def steadiness():
         base, draft = save_model(f"{folder}/base"), save_model(f"{folder}/draft", noise=0.012)
         flags = {"base_model": base, "draft_base_model": draft, "dtype": "float32"}
         lab = Lab(**flags)
-        with running_server(*(f"--{name}={value}" for name, value in flags.items())) as (url, process):
+        with running_server(*(f"--{name}={value}" for name, value in flags.items())) as (
+            url,
+            process,
+        ):
             for quarter in range(4):
                 report = run_load(url, lab, clients=64, requests=500, seed=quarter)
                 wait_until(lambda: httpx.get(f"{url}health").json()["cache_in_use"] == 0)

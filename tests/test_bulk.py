@@ -73,6 +73,12 @@ def test_a_file_is_answered_in_order_with_settings_by_row(command, lab):
     assert sorted(os.listdir()) == ["in.jsonl", "out.jsonl"]
 
 
+def test_nan_is_refused_as_a_setting_and_written_as_null(command):
+    save([{"prompt": "a", "top_p": float("nan")}, {"prompt": "a", "score": float("nan")}])
+    assert "line 1: top_p cannot be nan" in command(*ARGUMENTS)[2]
+    assert results()[1]["input"] == {"score": None}
+
+
 def test_the_other_three_forms(command):
     answer = '=1+1\r\n"é";\u2028'
     save([{"id": "-3", "prompt": "@x", "text": "\t+y", **spell(answer)}, {"prompt": " "}])
@@ -101,6 +107,13 @@ def test_a_row_does_not_depend_on_the_batch_size_or_the_shard(command):
         assert command(*ARGUMENTS, *flags, "--overwrite")[0] == 0
         shards += tokens()
     assert shards == whole
+
+
+def test_shards_share_their_config_and_other_runs_do_not_replace_it(command):
+    save(MIXED[:2])
+    assert command(*ARGUMENTS[:-1], "a.json", "--end_idx", "1")[0] == 0
+    assert command(*ARGUMENTS[:-1], "b.json", "--start_idx", "1")[0] == 0
+    assert "generation_config.json exists" in command(*ARGUMENTS[:-1], "c.json", "--top_k", "2")[2]
 
 
 def test_a_long_row_holds_no_other_up(lab):

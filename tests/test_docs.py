@@ -28,6 +28,13 @@ def test_links_lead_somewhere_and_commands_parse(page):
 
 
 def test_the_python_example_runs(base, draft, capsys):
-    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "usage.md").read_text("utf-8"), re.DOTALL)
-    exec(code.replace("HuggingFaceTB/SmolLM2-360M-Instruct", base).replace("HuggingFaceTB/SmolLM2-135M-Instruct", draft), {})
+    (code,) = re.findall(
+        r"```python\n(.*?)```", (ROOT / "docs" / "usage.md").read_text("utf-8"), re.DOTALL
+    )
+    exec(
+        code.replace("HuggingFaceTB/SmolLM2-360M-Instruct", base).replace(
+            "HuggingFaceTB/SmolLM2-135M-Instruct", draft
+        ),
+        {},
+    )
     assert capsys.readouterr().out.endswith("True\n")

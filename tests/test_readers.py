@@ -69,6 +69,11 @@ def test_text_and_single_columns(save):
     assert read(save("a.csv", "Question\nOne, two\na\u2028b\n")) == expected
 
 
+def test_decimal_commas_and_spaces_after_delimiters(save):
+    text = 'prompt; top_p; note\na; 0,5; "1,5; 2"\n'
+    assert read(save("a.csv", text)) == [{"prompt": "a", "top_p": "0.5", "note": "1,5; 2"}]
+
+
 def test_parquet_values_become_json(tmp_path):
     columns = {
         "text": ["a"],

@@ -97,7 +97,7 @@ class Vllm:
 
     def load(self) -> Self:
         if not importlib.util.find_spec("vllm"):
-            raise LabError("use_vllm needs vLLM, which is not installed. See docs/scaling.md.")
+            raise LabError("use_vllm needs the vllm extra: pip install '.[vllm]'.")
         from models import hub
 
         if self.flags.gpus:

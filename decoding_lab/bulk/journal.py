@@ -76,7 +76,8 @@ class Journal:
 
     def read(self, index: int) -> Record:
         self._file.seek(self.offsets[index])
-        record: Record = json.loads(self._file.readline())["record"]
+        # Python reads NaN from a row, but no other reader of JSON would.
+        record: Record = json.loads(self._file.readline(), parse_constant=lambda _: None)["record"]
         return record
 
     def close(self) -> None:

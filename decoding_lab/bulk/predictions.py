@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from decoding.protocol import LabError
+from decoding_lab.model_settings import LOCAL_FLAGS, ModelSettings
 from decoding_lab.records import RECORD_FORMAT, Record
 from decoding_lab.settings import Settings
 from decoding_lab.validation import parse
@@ -54,9 +55,22 @@ def files_of(path: Path) -> list[Path]:
     return [path, path.with_name(CONFIG_NAME)] if path.suffix.lower() == ".json" else [path]
 
 
-def run_config(shared: Mapping[str, Any], model: Mapping[str, Any]) -> dict[str, Any]:
-    settings = parse(Settings, shared).model_dump(mode="json")
-    return {"format": RECORD_FORMAT, **settings, "model": model}
+def _config(shared: Mapping[str, Any]) -> dict[str, Any]:
+    return {"format": RECORD_FORMAT, **parse(Settings, shared).model_dump(mode="json")}
+
+
+def is_replaceable(file: Path, shared: Mapping[str, Any], flags: ModelSettings) -> bool:
+    """Whether writing `file` would lose nothing. Shards with like settings share their config."""
+    if file.name != CONFIG_NAME or not file.exists():
+        return not file.exists()
+    try:
+        stored = json.loads(file.read_bytes())
+        model = flags.model_dump(exclude=LOCAL_FLAGS).items()
+        is_same_model = all(value in ("auto", None, stored["model"][name]) for name, value in model)
+        is_same_model &= stored["model"]["lora_model"] == flags.lora_model
+        return is_same_model and all(stored[name] == v for name, v in _config(shared).items())
+    except (OSError, ValueError, KeyError, TypeError):
+        return False
 
 
 class Predictions:
@@ -88,7 +102,7 @@ class Predictions:
         if "error" in record:
             pair["Error"] = record["error"]
         if is_first := not self._file.tell():
-            config = _dump(run_config(self._shared, record["model"]), indent=2)
+            config = _dump({**_config(self._shared), "model": record["model"]}, indent=2)
             self._path.with_name(CONFIG_NAME).write_bytes(_encode(config + "\n"))
         else:
             self._file.seek(-len(LIST_END), os.SEEK_CUR)

@@ -25,10 +25,6 @@ def _json_row(place: str, value: Any, column: str | None) -> Row:
     return Row(place, value)
 
 
-def _parse(text: str) -> Any:
-    return json.loads(text, parse_constant=lambda name: None)  # pandas writes NaN for no value
-
-
 def _lines(file: TextIO) -> Iterator[tuple[str, str]]:
     for number, line in enumerate(file, 1):
         # Files that were joined together have a byte-order mark at each seam.
@@ -39,7 +35,7 @@ def _lines(file: TextIO) -> Iterator[tuple[str, str]]:
 def _read_jsonl(file: TextIO, column: str | None) -> Iterator[Row]:
     for place, line in _lines(file):
         try:
-            yield _json_row(place, _parse(line), column)
+            yield _json_row(place, json.loads(line), column)
         except (ValueError, RecursionError) as error:
             reason = getattr(error, "msg", error)
             yield Row(place, {"line": line}, f"The row is not valid JSON ({reason}).")
@@ -47,7 +43,7 @@ def _read_jsonl(file: TextIO, column: str | None) -> Iterator[Row]:
 
 def _read_json(file: TextIO, column: str | None) -> Iterator[Row]:
     try:
-        content = _parse(file.read())
+        content = json.load(file)
     except (ValueError, RecursionError) as error:
         hint = " If it has an object a line, name it .jsonl." if "Extra data" in str(error) else ""
         raise LabError(f"{file.name} is not valid JSON: {error}.{hint}") from None

@@ -12,7 +12,7 @@ from decoding.protocol import LabError
 from decoding_lab.backends.protocol import Unavailable, draw_seed
 from decoding_lab.bulk.answering import Step, Steps
 from decoding_lab.bulk.journal import Journal
-from decoding_lab.bulk.predictions import Predictions, files_of
+from decoding_lab.bulk.predictions import Predictions, files_of, is_replaceable
 from decoding_lab.bulk.questions import Questions
 from decoding_lab.bulk.rows import ID_FIELDS, Row, plain_name
 from decoding_lab.bulk.source import Source, survey
@@ -42,6 +42,7 @@ class BulkRun:
             if source.data_file and file.resolve() == source.data_file.resolve():
                 raise LabError(f"{file} is the data file. Choose another predictions file.")
         self.output = output
+        self._shared = shared
         self.survey = survey(source)
         self.tally = Tally(self.survey.count)
         self._journal = Journal(output.with_name(f"{output.name}.resume"))
@@ -61,7 +62,8 @@ class BulkRun:
                 raise
             seed = None
         self._resumes = seed is not None
-        if not (self._resumes or overwrite) and (taken := [f for f in files if f.exists()]):
+        taken = [file for file in files if not is_replaceable(file, shared, flags)]
+        if taken and not (self._resumes or overwrite):
             raise LabError(f"{taken[0]} exists. Write somewhere else, or pass --overwrite.")
         seed = next(s for s in (seed, shared.get("seed"), draw_seed()) if s is not None)
         self.questions = Questions(source, {**shared, "seed": seed})
@@ -98,7 +100,7 @@ class BulkRun:
             journal.begin(self._identity, questions.shared["seed"])
         with ExitStack() as stack:
             stack.enter_context(closing(journal))
-            predictions = Predictions(self.output, questions.shared, self._other_columns())
+            predictions = Predictions(self.output, self._shared, self._other_columns())
             stack.enter_context(closing(predictions))
             first, done = questions.source.start_idx, set(journal.offsets)
             tally.begin(resumed=len(done))

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -10,11 +11,13 @@ from typing import Any, TextIO
 
 from decoding.protocol import LabError
 from decoding_lab.bulk.rows import PROMPT_FIELDS, Row, is_setting, plain_name
-from decoding_lab.settings import LONGEST_TEXT, STRING_LISTS
+from decoding_lab.settings import LONGEST_TEXT, STRING_LISTS, Settings
 
 DELIMITERS = ",;\t|"
 HEADER_SEARCH = 20  # rows
 JSON_CELLS = ("messages", "turns", "ctxs", *STRING_LISTS)
+FRACTIONS = {name for name, field in Settings.model_fields.items() if field.annotation is float}
+DECIMAL_COMMA = re.compile(r"\s*-?\d+,\d+\s*")  # no such setting reaches a thousand
 
 
 def _filled(cells: Sequence[str]) -> int:
@@ -47,6 +50,8 @@ def _find_header(file: TextIO, delimiters: str, column: str | None) -> tuple[str
 
 
 def _value(name: str, cell: str) -> Any:
+    if plain_name(name) in FRACTIONS and DECIMAL_COMMA.fullmatch(cell):
+        return cell.replace(",", ".")
     if plain_name(name) in JSON_CELLS and cell.lstrip().startswith("["):
         with suppress(ValueError, RecursionError):
             if isinstance(listed := json.loads(cell), list) and all(
@@ -79,13 +84,15 @@ def read_table(file: TextIO, usual_delimiter: str, column: str | None) -> Iterat
     delimiter, above = _find_header(file, usual_delimiter + DELIMITERS, column)
     file.seek(0)
     reader = csv.reader(file, delimiter=delimiter)
-    names = [name.strip() for name in next(islice(reader, above, None), [])]
+    header = next(islice(reader, above, None), [])
+    names = [name.strip() for name in header]
+    is_spaced = len(header) > 1 and all(name.startswith(" ") for name in header[1:])
     if repeated := [
         name for name, count in Counter(map(plain_name, names)).items() if name and count > 1
     ]:
         raise LabError(f"{file.name} has two columns named {repeated[0]}. Rename one.")
     skipped = reader.line_num
-    reader = csv.reader(file, delimiter=delimiter, strict=True)
+    reader = csv.reader(file, delimiter=delimiter, strict=True, skipinitialspace=is_spaced)
     while True:
         first = skipped + reader.line_num + 1
         try:

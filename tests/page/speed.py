@@ -33,10 +33,19 @@ def on_the_page(page):
 
 
 if __name__ == "__main__":
-    stored = {"format": 1, "prompt": PROMPT, "shared": SETTINGS, "lanes": [{}, {"max_new_tokens": 1}]}
+    stored = {
+        "format": 1,
+        "prompt": PROMPT,
+        "shared": SETTINGS,
+        "lanes": [{}, {"max_new_tokens": 1}],
+    }
     with running_server(*MODEL) as (url, _), sync_playwright() as playwright:
         page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
-        page.add_init_script(f"localStorage['decoding-lab-compare'] = {json.dumps(json.dumps(stored))}")
+        page.add_init_script(
+            f"localStorage['decoding-lab-compare'] = {json.dumps(json.dumps(stored))}"
+        )
         page.goto(url)
         terminal, browser = on_the_command_line(), on_the_page(page)
-        print(f"command line: {terminal:.1f} tokens/s; page: {browser:.1f}; {browser / terminal:.2f} times")
+        print(
+            f"command line: {terminal:.1f} tokens/s; page: {browser:.1f}; {browser / terminal:.2f} times"
+        )
