@@ -1,7 +1,7 @@
 # `make run ARGS="--dtype int8"` passes flags on. TORCH_INDEX picks a build of torch; see the README.
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
+INSTALL := $(BIN)/python -m pip install --quiet --no-compile --disable-pip-version-check -c constraints.txt
 
 .PHONY: run test lint
 
@@ -9,7 +9,7 @@ run: .venv/has-app
 	$(BIN)/python app.py $(ARGS)
 
 test: .venv/has-tools
-	$(BIN)/python -m pytest $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
 
 lint: .venv/has-tools
 	$(BIN)/ruff check .

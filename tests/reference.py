@@ -19,8 +19,8 @@ A setting that cannot have an effect draws a warning or an error.
 ## Request settings
 
 These are flags, keys of a lane, columns of a data file, fields of an HTTP call, keywords of
-`Lab.generate`, and controls on the page. Each request also has a `prompt`, or `messages` in OpenAI's
-shape.
+`Lab.generate`, and controls on the page. Each request also has a `prompt`, or `messages` in
+OpenAI's shape.
 """
 BOUNDS = {"minimum": "≥", "exclusiveMinimum": ">", "maximum": "≤", "exclusiveMaximum": "<"}
 
@@ -43,9 +43,9 @@ def reference():
         [
             OPENING,
             *(f"\n### {title}\n{_table(Settings, names)}" for title, names in groups),
-            "\n## Model flags\n\nThese are flags and keywords of `Lab`, fixed while a model is loaded.\n",
+            "\n## Model flags\n\nAlso keywords of `Lab`. They are fixed while a model is loaded.\n",
             _table(ModelSettings, ModelSettings.model_fields),
-            "\n## Flags for many prompts\n\nThese belong to `generate`; see [bulk runs](bulk.md).\n",
+            "\n## Flags for many prompts\n\nFor `generate`; see [bulk runs](bulk.md).\n",
             _table(Source, Source.model_fields),
         ]
     )

@@ -2,6 +2,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -9,7 +10,7 @@ from decoding_lab import Lab
 from decoding_lab.lab import backend_of, last
 from decoding_lab.settings import Request
 from tests.conftest import GUIDED, MODES
-from tests.oracles import engine_of, runner_of
+from tests.oracles import engine_of, our_logits, runner_of
 
 ENDLESS = {"ignore_eos": True, "max_new_tokens": 40, "seed": 1}
 REQUESTS = [
@@ -155,3 +156,16 @@ def test_random_joins_and_cancels_disturb_no_answer(crowded, events):
         assert record["finish_reason"] in (alone["finish_reason"], "cancelled")
         count = len(record["token_ids"]) if record["finish_reason"] == "cancelled" else None
         assert record["token_ids"] == alone["token_ids"][:count]
+
+
+def test_the_number_of_threads_changes_no_logit(base):
+    before, logits = torch.get_num_threads(), []
+    try:
+        for threads in (1, 3):
+            torch.set_num_threads(threads)
+            logits.append(
+                our_logits(Lab(base_model=base, only_cpu=True), list(range(3, 90)), [80, 7])
+            )
+    finally:
+        torch.set_num_threads(before)
+    assert (logits[0] == logits[1]).all()

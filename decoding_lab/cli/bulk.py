@@ -79,7 +79,6 @@ def answer_source(
             say(f"Stopped after {run.tally.done:,} of {run.tally.total:,} rows. {RESUMING}")
             raise
     prompt_seconds = lab_parts(lab)[1].decoder.prompt_seconds if lab and flags.is_built_in else None
-    say(
-        f"Wrote {output}, with seed {run.questions.shared['seed']}: {run.tally.summary(prompt_seconds)}"
-    )
+    seed = run.questions.shared["seed"]
+    say(f"Wrote {output}, with seed {seed}: {run.tally.summary(prompt_seconds)}")
     return int(run.tally.failed > 0)

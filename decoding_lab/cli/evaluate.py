@@ -42,6 +42,8 @@ def lambada(
 ) -> None:
     """Last-word accuracy under guidance, with no negative prompt, start token or penalty.
 
+    Here dtype auto is float32, as in published figures: bfloat16 moves GPT-2 by half a point.
+
     Args:
         data_file: Passages, in any format that generate reads.
         guidance_scale: 1 by default. Give it several times to score each; they share the work.
@@ -55,7 +57,10 @@ def lambada(
     source = parse(Source, {"data_file": data_file, "column": column, "max_rows": max_rows})
     survey(source)
     texts = passages(source.rows(), source.name, column)
-    lab, verdicts = load_built_in(_without_draft(model)), []
+    flags = _without_draft(model)
+    if flags.dtype == "auto" and not (flags.load_in_4bit or flags.load_in_8bit):
+        flags = flags.model_copy(update={"dtype": "float32"})
+    lab, verdicts = load_built_in(flags), []
     with progress_bar("Scoring", len(texts)) as advance:
         for verdict in score(lab, texts, scales):
             verdicts.append(verdict)

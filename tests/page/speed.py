@@ -27,7 +27,8 @@ def on_the_page(page):
         """() => new Promise((resolve) => {
             const stop = document.querySelector("#compare .go").lastChild;
             const figure = () => Number(document.querySelector(".lane dd").textContent);
-            new MutationObserver(() => stop.disabled && resolve(figure())).observe(stop, {attributes: true});
+            const observer = new MutationObserver(() => stop.disabled && resolve(figure()));
+            observer.observe(stop, {attributes: true});
         })"""
     )
 
@@ -47,5 +48,5 @@ if __name__ == "__main__":
         page.goto(url)
         terminal, browser = on_the_command_line(), on_the_page(page)
         print(
-            f"command line: {terminal:.1f} tokens/s; page: {browser:.1f}; {browser / terminal:.2f} times"
+            f"tokens/s: command line {terminal:.1f}, page {browser:.1f}: {browser / terminal:.2f}"
         )
