@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import os
 from dataclasses import dataclass
 from typing import Any
 
@@ -158,12 +159,15 @@ class Loader:
             config.dtype, options["dtype"] = None, "auto"
         if len(hardware.gpus) > 1 and not spec.is_draft:
             options.update(device_map="auto", max_memory=hardware.free_gpu_bytes())
+        if is_zero_gpu():  # its pretended GPU exists on this thread alone
+            os.environ["HF_DEACTIVATE_ASYNC_LOAD"] = "1"
         if spec.bits:
             options["quantization_config"] = bitsandbytes_config(spec.bits, self._float)
         model, report = AutoModelForCausalLM.from_pretrained(
             spec.base,
             config=config,
             trust_remote_code=spec.trust_remote_code,
+            use_kernels=False,  # on a GPU, transformers would fetch code from the Hub
             output_loading_info=True,
             **options,
         )

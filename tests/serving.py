@@ -38,8 +38,9 @@ def wait_until(condition, seconds=30):
 
 
 @contextmanager
-def serve(flags, access=PRIVATE, defaults=None):
-    host = Host(Lab(dtype="float32", only_cpu=True, **flags), defaults or {})
+def serve(flags, access=PRIVATE):
+    exact = {} if "vllm_url" in flags else {"dtype": "float32", "only_cpu": True}
+    host = Host(Lab(**exact, **flags), {})
     page = launch(host, Address("127.0.0.1", free_port(), share=False), access)
     try:
         yield SimpleNamespace(host=host, url=page.local_url)

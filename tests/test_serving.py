@@ -14,6 +14,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from transformers import PreTrainedModel
 
 from decoding_lab import Lab, LabError
 from decoding_lab import host as host_module
@@ -177,3 +178,11 @@ def test_every_example_is_a_valid_request():
 
 def test_markdown_hides_nothing():
     assert render("[1]: Smith\n<!-- a -->") == "<p>[1]: Smith<br>\n&lt;!-- a --&gt;</p>\n"
+
+
+def test_loading_fetches_no_kernel_code(base, monkeypatch):
+    asked = []
+    monkeypatch.setattr(PreTrainedModel, "set_use_kernels", lambda _, on, *rest: asked.append(on))
+    monkeypatch.delenv("USE_HUB_KERNELS", raising=False)
+    Lab(base_model=base)
+    assert asked == [False]

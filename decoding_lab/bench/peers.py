@@ -63,6 +63,7 @@ class TransformersPeer:
                 if len(self._setup.hardware.gpus) > 1
                 else self._setup.hardware.device,
                 trust_remote_code=spec.trust_remote_code,
+                use_kernels=False,
                 **options,
             )
             grow_embeddings(model, len(checkpoint.tokenizer))

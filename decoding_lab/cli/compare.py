@@ -51,7 +51,7 @@ def _against_first(record: Record, first: Record) -> str:
         parts.append(f"{ours / theirs:.2f}x the speed of lane 1")
     if (index := first_difference(record, first)) is not None:
         parts.append(f"leaves it at token {index + 1}")
-    elif record["token_ids"] == first["token_ids"]:
+    elif record["token_ids"] and record["token_ids"] == first["token_ids"]:
         parts.append("same tokens")
     return ", ".join(parts)
 

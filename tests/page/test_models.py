@@ -4,7 +4,7 @@ from playwright.sync_api import expect
 
 from decoding_lab.access import Access
 from tests.oracles import runner_of
-from tests.page.conftest import LANES
+from tests.page.conftest import LANES, SHARED
 from tests.serving import lab_of, serve
 
 
@@ -63,4 +63,16 @@ def test_strangers_log_in_and_pick_from_a_list(visit, base, draft):
             assert (
                 visitor.page.request.post(f"{server.url}gradio_api/{route}", data={}).status == 401
             )
+        visitor.page.context.close()
+
+
+def test_the_page_runs_on_another_servers_model(visit, server, lab):
+    with serve({"vllm_url": server.url}) as front:
+        visitor = visit({"negative_prompt": ""}, [{}, {"temperature": 1}], url=front.url)
+        visitor.run()
+        expected = lab.generate("Why?", **SHARED | {"negative_prompt": "", "temperature": 1})
+        assert visitor.lanes.nth(1).locator(".answer").text_content() == expected["text"]
+        visitor.lanes.first.get_by_role("checkbox", name="Guidance").check()
+        visitor.run()
+        expect(visitor.alert).to_contain_text("guidance_scale cannot be used with vllm_url")
         visitor.page.context.close()
