@@ -5,7 +5,7 @@ from peft.helpers import rescale_adapter_scale
 from safetensors.torch import load_file, save_file
 from transformers import BitsAndBytesConfig
 
-from decoding.protocol import Extension
+from decoding.protocol import Extension, Variant
 from decoding_lab import Lab, LabError
 from tests.conftest import SPECULATIVE
 from tests.oracles import load_reference, our_logits, reference_logits, runner_of
@@ -35,7 +35,9 @@ def test_scales_that_share_a_pass_match_peft(tmp_path, architecture, targets, ei
     adapter = save_adapter(tmp_path / "lora", make_model(architecture), target_modules=targets)
     reference = PeftModel.from_pretrained(load_reference(base), adapter)
     runner, scales = runner_of(load(base, adapter)), (1.0, 0.0, 0.5)
-    results = runner.run([Extension(runner.open(20, scale), TOKENS, 3) for scale in scales])
+    results = runner.run(
+        [Extension(runner.open(20, Variant(scale)), TOKENS, 3) for scale in scales]
+    )
     for scale, logits in zip(scales, results, strict=True):
         with rescale_adapter_scale(reference, scale):
             np.testing.assert_allclose(logits, reference_logits(reference, TOKENS)[-3:], atol=5e-4)

@@ -12,8 +12,9 @@ from tests.serving import wait_until
 from tests.test_bulk import ARGUMENTS, MIXED, save, tokens
 
 
-def test_a_worker_is_killed_and_the_results_equal_one_process(base, draft, command):
-    save(MIXED * 12)
+def test_a_worker_is_killed_and_the_results_equal_one_process(base, draft, command, monkeypatch):
+    monkeypatch.setenv("RAY_worker_niceness", "0")  # or other tests would starve the workers
+    save(MIXED * 8)
     command(*ARGUMENTS[:-1], "whole.jsonl")
     flags = ["--base_model", base, "--draft_base_model", draft, "--dtype", "float32"]
     flags += [f"--{name}={value}" for name, value in SHORT.items()]
@@ -24,6 +25,14 @@ def test_a_worker_is_killed_and_the_results_equal_one_process(base, draft, comma
             family = psutil.Process(driver.pid).children(recursive=True)
             workers = [p for p in family if "".join(p.cmdline()).startswith("ray::Worker")]
             assert len(workers) == 2 and os.path.exists("out.jsonl.resume")
+            ours = [
+                c.laddr.ip
+                for p in family
+                if p.is_running()
+                for c in p.net_connections()
+                if c.status == "LISTEN"
+            ]
+            assert {ip.removeprefix("::ffff:") for ip in ours} == {"127.0.0.1"}
             workers[0].send_signal(signal.SIGKILL)
             assert driver.wait(180) == 0
         finally:

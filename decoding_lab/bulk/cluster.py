@@ -55,9 +55,11 @@ class Cluster:
         if not importlib.util.find_spec("ray"):
             raise LabError("--ray_address needs the ray extra: pip install '.[ray]'.")
         os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+        if address == "local":  # Ray's switch, on any system, for listening on loopback alone
+            os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
         import ray
 
-        local = {"include_dashboard": False, "_node_ip_address": "127.0.0.1"}
+        local = {"include_dashboard": False}
         try:
             ray.init(
                 address,

@@ -133,7 +133,7 @@ def test_stop_leaving_and_errors_free_the_model(visit, server, monkeypatch):
         assert len(passes) < 300
         expect(visitor.button("Run")).to_be_enabled()
     monkeypatch.undo()
-    slow_down(lab, monkeypatch, 0, fail_after=3)
+    slow_down(lab, monkeypatch, 0, fail_after=4)  # one pass reads the prompt
     visitor.run()
     expect(visitor.lanes.first).to_contain_text("Failed: MemoryError: no room")
     expect(visitor.lanes.first.locator(".token")).to_have_count(3)

@@ -49,7 +49,7 @@ def test_strangers_log_in_and_pick_from_a_list(visit, base, draft):
         visitor.tab("Models")
         choice = visitor.page.get_by_label("base_model", exact=True)
         expect(choice.locator("option")).to_have_text([base, draft])
-        expect(visitor.page.locator("#models input[type=text]")).to_have_count(0)
+        expect(visitor.page.locator("#models .wide input")).to_have_count(0)
         choice.evaluate("list => list.append(new Option('/etc'))")
         choice.select_option("/etc")
         load(visitor)
