@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 Logits = NDArray[np.float32]
 
+UNLIMITED = 1 << 40  # more tokens than any text has
 REWIND_TOKENS = 128  # every context that can rewind at all can go back this far
 
 

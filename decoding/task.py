@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from decoding.guidance import GuidedScorer
 from decoding.job import OpenContext
-from decoding.protocol import REWIND_TOKENS, Runner, Variant
+from decoding.protocol import REWIND_TOKENS, UNLIMITED, Runner, Variant
 from decoding.sampling import Sampling
 from decoding.scoring import ContextScorer, Scorer
 
@@ -37,7 +37,7 @@ class Task:
     variant: Variant = field(default_factory=Variant)
     alternatives: int = 0
     starts_warm: bool = False  # its timing starts once the prompt is read
-    most_cached: int = 1 << 40  # tokens in a context, where a window slides
+    most_cached: int = UNLIMITED  # tokens in a context, where a window slides
     keeps_prompt: bool = False  # in contexts of its own, for a retry or the next turn to copy
 
     @property

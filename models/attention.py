@@ -5,14 +5,16 @@ from typing import Any, Protocol
 import torch
 from transformers import AttentionInterface
 
-from models.kernels import attention as kernels
+from decoding.protocol import UNLIMITED
+from models.batch import Batch
+from models.kernels.attention import attend
+from models.kernels.cache import store
 from models.kernels.compiler import Target
 from models.kernels.program import Program
-from models.kv import Batch, KVLayout
+from models.kv import KVLayout
 from models.rotation import Rotation
 
 IMPLEMENTATION = "decoding_lab"
-WHOLE_TEXT = 1 << 40  # the reach of a layer that has no sliding window of its own
 
 
 class PassAttention(Protocol):
@@ -45,7 +47,7 @@ def _attend_in_transformers(
     """Honours what the architectures of the general runner pass: none has `softcap` or `s_aux`."""
     layer: Any = module.layer_idx
     sink_query = sink_rotation.for_sinks(layer, query) if sink_rotation else query
-    reach = sliding_window or WHOLE_TEXT
+    reach = sliding_window or UNLIMITED
     return pass_attention(layer, query, sink_query, key, value, scaling, reach), None
 
 
@@ -66,12 +68,12 @@ def add_attention(
     query, sink_query, key, value = parts
     rows, heads = len(query), query.shape[1] // layout.head_dim
     shape = {"head_dim": layout.head_dim, "dtype": layout.dtype}
-    where = (places, layer, layout.heads)
-    program.add(kernels.store, rows * layout.heads, key, value, key.stride(0), *where, **shape)
+    where = (rows, places, layer, layout.heads)
+    program.add(store, rows * layout.heads, key, value, key.stride(0), *where, **shape)
     program.add(
-        kernels.attend, rows * heads, query, sink_query, query.stride(0), output, output.stride(0),
-        rows, *where, heads // layout.heads, reach, torch.tensor(scaling, dtype=torch.float32),
-        window=layout.window, **shape,
+        attend, rows * heads, query, sink_query, query.stride(0), output, output.stride(0),
+        *where, heads // layout.heads, reach, torch.tensor(scaling, dtype=torch.float32),
+        best_together=program.target.block_rows, window=layout.window, **shape,
     )  # fmt: skip
 
 

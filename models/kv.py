@@ -1,19 +1,22 @@
 """Where contexts keep their keys and values."""
 
-from collections.abc import Iterator, Sequence
+import math
 from dataclasses import dataclass
-from functools import cached_property
 from typing import cast
 
-import numpy as np
 import torch
 from transformers import PreTrainedConfig
 
-from decoding.protocol import REWIND_TOKENS, Context, Extension, Logits, Runner, Variant
+from decoding.protocol import REWIND_TOKENS, Context, Runner, Variant
+from models.memory import map_bytes
 from models.positions import Window
 
-SCALE_BYTES = 4  # after each vector of an 8-bit cache
-PLACE_WIDTH = 4
+SCALE_BYTES = 4  # for each vector of an 8-bit cache
+KEY_BLOCK = 64  # cells that the CPU kernels read, and so copy, as one
+
+
+def _whole_blocks(cells: int) -> int:
+    return -(-cells // KEY_BLOCK) * KEY_BLOCK
 
 
 def cell_width(head_dim: int, dtype: torch.dtype) -> int:
@@ -42,15 +45,13 @@ class KVLayout:
             window,
         )
 
+    def shape(self, cells: int) -> tuple[int, ...]:
+        """Of one layer: [key or value, head, cell, head_dim]."""
+        return (2, self.heads, cells, cell_width(self.head_dim, self.dtype))
+
     @property
     def token_bytes(self) -> int:
-        return (
-            2
-            * self.layers
-            * self.heads
-            * cell_width(self.head_dim, self.dtype)
-            * self.dtype.itemsize
-        )
+        return self.layers * math.prod(self.shape(1)) * self.dtype.itemsize
 
 
 class Slot:
@@ -69,21 +70,21 @@ class Slot:
         self.variant = variant
         self._layout = layout
         self._layers: dict[int, torch.Tensor] = {}
+        self._whole: torch.Tensor | None = None
 
-    def _empty(self, layers: int, device: torch.device | str) -> torch.Tensor:
-        width = cell_width(self._layout.head_dim, self._layout.dtype)
-        shape = (layers, 2, self._layout.heads, self.capacity, width)
-        return torch.empty(shape, dtype=self._layout.dtype, device=device)
-
-    @cached_property
-    def whole(self) -> torch.Tensor:
+    def whole(self, soon_written: int = 0) -> torch.Tensor:
         """All layers in one block, for the CPU kernels."""
-        return self._empty(self._layout.layers, "cpu")
+        if self._whole is None:
+            layout, cells = self._layout, _whole_blocks(self.capacity)
+            memory = map_bytes(cells * layout.token_bytes, huge_pages=2 * soon_written > cells)
+            self._whole = memory.view(layout.dtype).view(layout.layers, *layout.shape(cells))
+        return self._whole
 
     def layer(self, index: int, device: torch.device) -> torch.Tensor:
-        """One layer on that layer's device, for torch: [key or value, head, position, head_dim]."""
+        """One layer on that layer's device, for torch."""
         if index not in self._layers:
-            self._layers[index] = self._empty(1, device)[0]
+            shape = self._layout.shape(self.capacity)
+            self._layers[index] = torch.empty(shape, dtype=self._layout.dtype, device=device)
         return self._layers[index]
 
     def rewind(self, length: int) -> None:
@@ -98,60 +99,13 @@ class Slot:
     @torch.inference_mode()
     def copy(self, source: Context, length: int) -> None:
         other = cast(Slot, source)
-        blocks = [(self.layer(n, block.device), block) for n, block in other._layers.items()]
-        for ours, theirs in blocks or [(self.whole, other.whole)]:
-            ours[..., :length, :] = theirs[..., :length, :]
+        for index, theirs in other._layers.items():
+            self.layer(index, theirs.device)[:, :, :length] = theirs[:, :, :length]
+        if other._whole is not None:
+            cells = _whole_blocks(length)
+            self.whole(cells)[..., :cells, :] = other._whole[..., :cells, :]
         self.tokens = other.tokens[:length]
         self.furthest = other.furthest if other.furthest > other.capacity else length
 
     def close(self) -> None:
-        self.tokens, self._layers = [], {}
-        vars(self).pop("whole", None)
-
-
-class Batch:
-    """The extensions of one pass, laid end to end as rows."""
-
-    def __init__(self, extensions: Sequence[Extension]) -> None:
-        self._extensions = extensions
-        self.slots = [cast(Slot, extension.context) for extension in extensions]
-        self.tokens: list[int] = []
-        self.positions: list[int] = []
-        self.lora_scales: list[float] = []
-        self.alphas: list[float] = []
-        self.kept_rows: list[int] = []
-        for slot, extension in zip(self.slots, extensions, strict=True):
-            end = len(slot.tokens) + len(extension.tokens)
-            if end > slot.longest:  # the kernels check no bounds
-                raise IndexError(f"{end} tokens do not fit a context of {slot.longest}")
-            slot.furthest = max(slot.furthest, end)
-            self.tokens += extension.tokens
-            self.positions += range(len(slot.tokens), end)
-            self.lora_scales += [slot.variant.lora_scale] * len(extension.tokens)
-            self.alphas += [slot.variant.ntk_alpha] * len(extension.tokens)
-            self.kept_rows += range(len(self.tokens) - extension.keep, len(self.tokens))
-
-    def spans(self) -> Iterator[tuple[Slot, slice]]:
-        """Each context, and its rows."""
-        start = 0
-        for slot, extension in zip(self.slots, self._extensions, strict=True):
-            yield slot, slice(start, start + len(extension.tokens))
-            start += len(extension.tokens)
-
-    def places(self, window: Window | None) -> np.ndarray:
-        """Where each row's keys and values go, in the form that the CPU kernels take."""
-        table = np.empty((len(self.tokens), PLACE_WIDTH), dtype=np.int64)
-        for slot, rows in self.spans():
-            table[rows, :2] = slot.whole.data_ptr(), slot.capacity
-        table[:, 2] = self.positions
-        table[:, 3] = window.cells(table[:, 2]) if window else self.positions
-        return table
-
-    def commit(self, logits: Logits) -> list[Logits]:
-        """The pass succeeded: the contexts take their tokens, and the extensions their logits."""
-        results, start = [], 0
-        for extension in self._extensions:
-            extension.context.tokens += extension.tokens
-            results.append(logits[start : start + extension.keep])
-            start += extension.keep
-        return results
+        self.tokens, self._layers, self._whole = [], {}, None

@@ -9,7 +9,8 @@ import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.bias import causal_lower_right
 
-from models.kv import SCALE_BYTES, Batch, KVLayout
+from models.batch import Batch
+from models.kv import SCALE_BYTES, KVLayout
 from models.positions import Window
 
 

@@ -8,11 +8,14 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from models.attention import WHOLE_TEXT, add_attention
+from decoding.protocol import UNLIMITED, Extension, Variant
+from models.attention import add_attention
+from models.batch import Batch
 from models.kernels import selfcheck
 from models.kernels.packed import Arena, PackedMatrix, new_rows, pad
 from models.kernels.program import Program, kernel_target
-from models.kv import KVLayout
+from models.kv import KVLayout, Slot
+from models.positions import Window
 
 HOST = kernel_target()
 pytestmark = pytest.mark.skipif(HOST is None, reason="the kernels do not run on this machine")
@@ -62,30 +65,59 @@ def test_int8_sums_do_not_overflow_and_small_features_survive_an_outlier(target)
     assert multiply(target, matrix, row)[0, 0] == pytest.approx(63, rel=0.01)
 
 
-@pytest.mark.parametrize("dtype", DTYPES[:3], ids=str)
-@pytest.mark.parametrize(("head_dim", "window"), [(64, WHOLE_TEXT), (20, 70)])
-def test_attention_matches_torch(target, dtype, head_dim, window):
-    torch.manual_seed(0)
-    length = 150
-    query, key, value = (torch.randn(length, heads * head_dim) for heads in (4, 2, 2))
-    slot = torch.full((1, 2, 2, length, head_dim), torch.nan, dtype=dtype)
-    places = torch.tensor(
-        [[slot.data_ptr(), length, position, position] for position in range(length)]
-    )
-    output, program = torch.empty_like(query), Program(target)
-    layout = KVLayout(1, 2, head_dim, dtype)
-    add_attention(program, layout, places, 0, (query, query, key, value), output, 0.3, window)
-    program.run()
+def attention(target, layout, parts, widths, reach):
+    """In passes of the given widths, through a slot whose unwritten cells hold NaN."""
+    slot, outputs = Slot(None, layout, len(parts[0]), Variant()), []
+    slot.whole().view(torch.uint8).fill_(255)
+    for query, key, value in zip(*(part.split(widths) for part in parts), strict=True):
+        batch = Batch([Extension(slot, [0] * len(query), 0)])
+        places, program = torch.from_numpy(batch.places(layout.window)), Program(target)
+        outputs.append(torch.empty_like(query))
+        add_attention(
+            program, layout, places, 0, (query, query, key, value), outputs[-1], 0.3, reach
+        )
+        program.run()
+        slot.tokens += batch.tokens
+    return torch.cat(outputs)
 
-    def heads(rows):
+
+@pytest.mark.parametrize(
+    ("dtype", "head_dim", "heads", "reach", "window"),
+    [
+        (torch.float32, 64, 4, UNLIMITED, None),
+        (torch.bfloat16, 64, 6, UNLIMITED, Window(3, 70)),
+        (torch.bfloat16, 20, 2, 70, None),
+        (torch.float16, 96, 14, UNLIMITED, Window(70, 2)),
+        (torch.int8, 32, 4, UNLIMITED, Window(0, 100)),
+    ],
+    ids=str,
+)
+def test_attention_matches_torch_at_any_width(target, dtype, head_dim, heads, reach, window):
+    torch.manual_seed(0)
+    length, layout = 500, KVLayout(1, 2, head_dim, dtype, window)
+    parts = [torch.randn(length, count * head_dim) for count in (heads, 2, 2)]
+    ours = attention(target, layout, parts, 128, reach)
+    for width in (1, 2, 5, 37):
+        assert torch.equal(ours, attention(target, layout, parts, width, reach))
+
+    def by_head(rows):
         return rows.view(length, -1, head_dim).transpose(0, 1)
 
-    assert torch.equal(slot[0, 0], heads(key).to(dtype))
-    mask = torch.ones(length, length, dtype=torch.bool).tril().triu(1 - min(window, length))
+    def stored(vectors):
+        if dtype != torch.int8:
+            return vectors.to(dtype).float()
+        scales = vectors.abs().amax(-1, keepdim=True) / 127
+        return (vectors / scales).round() * scales
+
+    causal = torch.ones(length, length, dtype=torch.bool).tril()
+    mask = causal.triu(1 - min(window.recent if window else reach, length))
+    if window:
+        mask[:, : window.sinks] = causal[:, : window.sinks]
+    query, key, value = map(by_head, parts)
     expected = torch.nn.functional.scaled_dot_product_attention(
-        heads(query), slot[0, 0].float(), slot[0, 1].float(), mask, scale=0.3, enable_gqa=True
+        query, stored(key), stored(value), mask, scale=0.3, enable_gqa=True
     )
-    torch.testing.assert_close(heads(output), expected, atol=2e-5, rtol=0)
+    torch.testing.assert_close(by_head(ours), expected, atol=2e-5, rtol=0)
 
 
 def test_a_wrong_kernel_is_not_trusted(monkeypatch):

@@ -4,8 +4,9 @@ import torch
 
 from decoding.protocol import Extension, Variant
 from decoding_lab import Lab, LabError
+from models.batch import Batch
 from models.kernels.program import kernel_target
-from models.kv import Batch, KVLayout, Slot
+from models.kv import KVLayout, Slot
 from models.runners import lean
 from models.runners.general import GeneralRunner
 from models.runners.plain import PlainRunner

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from decoding.decoder import Decoder
-from decoding.protocol import REWIND_TOKENS, LabError, Variant
+from decoding.protocol import REWIND_TOKENS, UNLIMITED, LabError, Variant
 from decoding_lab.backends.generation import Generation
 from decoding_lab.backends.planning import encode_request, make_plan
 from decoding_lab.backends.protocol import Run, Unavailable
@@ -19,7 +19,6 @@ from models.quiet import silence_libraries
 
 CACHE_SHARE_OF_FREE_MEMORY = 0.7
 MOST_AUTO_STRETCH = 8  # times the trained length
-ENDLESS = 1 << 40
 
 
 def _bits(eight: bool, four: bool) -> Literal[4, 8] | None:
@@ -68,7 +67,7 @@ class Setup:
         self.window = (
             Window(flags.start_size, flags.recent_size) if flags.enable_streaming else None
         )
-        self.most_cached = self.window.capacity if self.window else ENDLESS  # tokens in a context
+        self.most_cached = self.window.capacity if self.window else UNLIMITED  # tokens in a context
         self.target = Checkpoint(
             ModelSpec(
                 flags.base_model,
@@ -119,7 +118,7 @@ class Setup:
         return int(checkpoint.context_limit * (stretch if self.flags.use_ntk else 1))
 
     def context_limit(self, checkpoint: Checkpoint) -> int:
-        return ENDLESS if self.window else self._reach(checkpoint)
+        return UNLIMITED if self.window else self._reach(checkpoint)
 
     def defaults(self, request: Request) -> dict[str, Any]:
         return {

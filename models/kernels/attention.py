@@ -1,91 +1,176 @@
 """Causal attention for the rows of a pass, each over its own context's keys and values.
 
-`places` has a row of int64 for each token: its slot's address and capacity, its position, and its
-cell. A slot is laid out [layer, key or value, head, cell, head_dim]. In int8, each vector is
-followed by its float32 scale.
+Queries that read the same keys go through them together, a block of cells at a time, with a running
+softmax. Blocks lie at fixed cells, and one that a query cannot see changes no bit of its sums. So
+its result does not depend on which queries it went with.
 """
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 import torch
 
+from models.kernels.cache import Head, Place
 from models.kernels.compiler import Target
-from models.kernels.floats import STORAGE, exp, join, load_split, narrow, split
-from models.kernels.language import F32, I8, I64, Array, Code, Value, Variable
-from models.kv import PLACE_WIDTH, cell_width
+from models.kernels.floats import exp, join, load_split
+from models.kernels.language import CACHE_LINE, F32, I32, I64, Array, Code, Value, Variable
+from models.kv import KEY_BLOCK
 from models.positions import Window
 
-BLOCK = 64  # keys scored between two updates of the running softmax
-KEYS_AHEAD = 12  # how far ahead of their use keys and values are fetched
+BUSY_PANELS = 4  # a core needs this many independent panels of sums to keep its multipliers busy
 
 
-@dataclass(frozen=True)
-class Head:
-    """One head's keys and values in a row's slot."""
-
-    keys: Array
-    values: Array
-    position: Value
-    cell: Value
+def _side_by_side(panels: int, queries: int) -> int:
+    """How many of `panels` to work on at once."""
+    return max(n for n in range(1, max(BUSY_PANELS // queries, 1) + 1) if panels % n == 0)
 
 
-def _locate(
-    code: Code, places: Value, row: Value, layer: Value, head: Value, kv_heads: Value,
-    head_dim: int, dtype: torch.dtype,
-) -> Head:  # fmt: skip
-    place = code.array(places, I64).at(row * PLACE_WIDTH)
-    head_size = place.load(1) * cell_width(head_dim, dtype)
-    slot = code.array(place.load(0), I8 if dtype == torch.int8 else STORAGE[dtype])
-    keys = slot.at((layer * 2 * kv_heads + head) * head_size)
-    return Head(keys, keys.at(kv_heads * head_size), place.load(2), place.load(3))
+class Bundle:
+    """Up to `target.block_rows` queries, and their running sums."""
+
+    def __init__(self, code: Code, target: Target, head_dim: int, dtype: torch.dtype) -> None:
+        self._code, self._target, self._head_dim = code, target, head_dim
+        self._line = CACHE_LINE // dtype.itemsize
+        self._width = math.gcd(head_dim, target.panel)
+        most = target.block_rows
+        self.queries = code.stack(F32, most * head_dim)
+        self.firsts, self.ends = (code.stack(I64, most) for _ in range(2))  # the cells each sees
+        self._weights = code.stack(F32, most * KEY_BLOCK)
+        self._mixed = code.stack(F32, most * head_dim)  # in the order of `load_split`
+        self._peaks, self._masses, self._fades = (code.stack(F32, most) for _ in range(3))
+
+    def clear(self, query: Value) -> None:
+        self._mixed.store(query * self._head_dim, self._code.constant(0, F32, self._head_dim))
+        self._peaks.store(query, self._code.constant(-3e38, F32))
+        self._masses.store(query, self._code.constant(0, F32))
+
+    def read(self, head: Head, count: Value) -> None:
+        """Take in the cells between each query's `firsts` and `ends`, which never fall."""
+        code, first, end = self._code, self.firsts.load(0), self.ends.load(count - 1)
+        with code.when(first.compare("<", end)):
+            for block in code.range(first - first % KEY_BLOCK, end, KEY_BLOCK):
+                cells = ((first - block).at_least(0), (end - block).at_most(KEY_BLOCK))
+                for known in code.cases(count, self._target.block_rows):
+                    self._score(head, block, *cells, known)
+                for query in code.range(0, count):
+                    self._weigh(query, block)
+                for known in code.cases(count, self._target.block_rows):
+                    self._mix(head, block, *cells, known)
+
+    def _fetch(self, memory: Array, elements: int) -> None:
+        for line in range(0, elements, self._line):
+            memory.prefetch(line)
+
+    def _score(self, head: Head, block: Value, first: Value, end: Value, count: int) -> None:
+        code, panel = self._code, self._target.panel
+        step = panel * _side_by_side(KEY_BLOCK // panel, count)
+        zero = code.constant(0, F32, self._target.lanes)
+        for start in code.range(first - first % step, end, step):
+            tiles = [head.key_tile(block + start + n) for n in range(0, step, panel)]
+            sums = [[(Variable(zero), Variable(zero)) for _ in range(count)] for _ in tiles]
+            for pair in code.range(0, self._head_dim, 2):
+                self._fetch(head.value(block + start).at(pair * step), 2 * step)
+                for second in range(2):
+                    for tile, tile_sums in zip(tiles, sums, strict=True):
+                        halves = load_split(tile.at(pair * panel), second * panel, panel)
+                        for query, totals in enumerate(tile_sums):
+                            number = self.queries.at(pair).load(query * self._head_dim + second)
+                            for half, total in zip(halves, totals, strict=True):
+                                total.add_product(half, number)
+            for index, (tile, tile_sums) in enumerate(zip(tiles, sums, strict=True)):
+                for query, (low, high) in enumerate(tile_sums):
+                    scores = join(low.get(), high.get(), tile.element)
+                    if head.has_scales:
+                        scores *= head.scales(tile, panel).load(0, panel)
+                    self._weights.at(start).store(query * KEY_BLOCK + index * panel, scores)
+
+    def _weigh(self, query: Value, block: Value) -> None:
+        """Scores become weights, which are exactly 0 for cells out of sight."""
+        code, panel = self._code, self._target.panel
+        weights = self._weights.at(query * KEY_BLOCK)
+        first, end = (
+            (bound.load(query) - block).convert("trunc", I32) for bound in (self.firsts, self.ends)
+        )
+        highest = Variable(self._peaks.load(query).broadcast(panel))
+        for start in code.range(0, KEY_BLOCK, panel):
+            cells = code.lane_numbers(panel) + start.convert("trunc", I32)
+            is_seen = cells.compare(">=", first) & cells.compare("<", end)
+            scores = is_seen.choose(weights.load(start, panel), -math.inf)
+            weights.store(start, scores)
+            highest.set(scores.at_least(highest.get()))
+        peak, mass = highest.get().largest(), Variable(code.constant(0, F32, panel))
+        for start in code.range(0, KEY_BLOCK, panel):
+            scores = weights.load(start, panel)
+            weight = scores.compare("==", -math.inf).choose(scores.like(0), exp(scores - peak))
+            weights.store(start, weight)
+            mass.add(weight)
+        fade = exp(self._peaks.load(query) - peak)
+        self._fades.store(query, fade)
+        self._peaks.store(query, peak)
+        self._masses.store(query, self._masses.load(query) * fade + mass.get().total())
+
+    def _mix(self, head: Head, block: Value, first: Value, end: Value, count: int) -> None:
+        code, width = self._code, self._width
+        step = width * _side_by_side(self._head_dim // width, count)
+        for start in code.range(0, self._head_dim, step):
+            places = [
+                (query, offset + half * width // 2)
+                for offset in range(0, step, width)
+                for query in range(count)
+                for half in range(2)
+            ]
+            mixed = self._mixed.at(start)
+            sums = [
+                Variable(mixed.load(q * self._head_dim + at, width // 2) * self._fades.load(q))
+                for q, at in places
+            ]
+            for cell in code.range(first, end):
+                upcoming = head.key_tile(block + KEY_BLOCK).at(start * KEY_BLOCK + cell * step)
+                self._fetch(upcoming, step)
+                value, totals = head.value(block + cell), iter(sums)
+                for offset in range(0, step, width):
+                    halves = load_split(value.at(start), offset, width)
+                    if head.has_scales:
+                        scale = head.scales(value, 1).load()
+                        halves = (halves[0] * scale, halves[1] * scale)
+                    for query in range(count):
+                        weight = self._weights.at(cell).load(query * KEY_BLOCK)
+                        for half in halves:
+                            next(totals).add_product(half, weight)
+            for (query, at), total in zip(places, sums, strict=True):
+                mixed.store(query * self._head_dim + at, total.get())
+
+    def write(self, query: Value, destination: Array, head: Head) -> None:
+        for start in self._code.range(0, self._head_dim, self._width):
+            halves = self._mixed.load(query * self._head_dim + start, self._width).halves()
+            destination.store(start, join(*halves, head.values.element) / self._masses.load(query))
 
 
-def _scale_of(cell: Array, head_dim: int) -> Array:
-    return Array(cell.code, cell.at(head_dim).pointer, F32)
-
-
-def store(
-    code: Code,
-    keys: Value,
-    values: Value,
-    stride: Value,
-    places: Value,
-    layer: Value,
-    kv_heads: Value,
-    *,
-    target: Target,
-    head_dim: int,
-    dtype: torch.dtype,
-) -> None:
-    """Write each row's keys and values into its slot."""
-    for item in code.range(code.start, code.stop):
-        row, index = item / kv_heads, item % kv_heads
-        head = _locate(code, places, row, layer, index, kv_heads, head_dim, dtype)
-        for cache, source in ((head.keys, keys), (head.values, values)):
-            vector = code.array(source).load(row * stride + index * head_dim, head_dim)
-            cell = cache.at(head.cell * cell_width(head_dim, dtype))
-            if dtype == torch.int8:
-                scale = vector.apply("fabs").largest().at_least(1e-30) / 127
-                _scale_of(cell, head_dim).store(0, scale)
-                cell.store(0, (vector / scale).apply("rint").convert("fptosi", I8))
-            else:
-                cell.store(0, narrow(vector, cache.element))
-
-
-def _spans(head: Head, reach: Value, window: Window | None) -> Iterator[tuple[bool, Value, Value]]:
-    """The runs of cells that a row sees: (whether they are sinks, first, end)."""
-    length = head.position + 1
+def _laps(code: Code, first: Value, last: Value, window: Window | None) -> Iterator[Value]:
+    """The turns of the ring that positions `first` to `last` may look back on. -1 is the sinks."""
     if window is None:
-        yield False, (length - reach).at_least(0), length
+        yield code.integer(0)
         return
-    yield True, (length.at_most(window.size) - reach).at_least(0), length.at_most(window.sinks)
-    count = (length - window.sinks).at_most(reach.at_most(window.recent)).at_least(0)
-    first = head.cell + 1 - count
-    # Where the run began before the ring's start, its older part lies at the ring's end.
-    yield False, first + window.ring, count.compare(">", 0).choose(first.like(window.capacity), 0)
-    yield False, first.at_least(window.sinks), head.cell + 1
+    oldest, newest = (
+        (position - window.sinks).at_least(0) / window.ring
+        for position in (first + 1 - window.recent, last)
+    )
+    for lap in code.range(oldest - 1, newest + 1):
+        yield lap.compare(">=", oldest).choose(lap, -1)
+
+
+def _seen(position: Value, lap: Value, reach: Value, window: Window | None) -> tuple[Value, Value]:
+    """The first cell of `lap` that a query sees, and the cell after the last."""
+    length = position + 1
+    if window is None:
+        return (length - reach).at_least(0), length
+    end, are_sinks = length - lap * window.ring, lap.compare("<", 0)
+    first = end - reach.at_most(window.recent)
+    first_sink = (length.at_most(window.size) - reach).at_least(0)
+    return (
+        are_sinks.choose(first_sink, first.at_least(window.sinks)),
+        are_sinks.choose(length.at_most(window.sinks), end.at_most(window.capacity)),
+    )
 
 
 def attend(
@@ -108,60 +193,38 @@ def attend(
     dtype: torch.dtype,
     window: Window | None,
 ) -> None:
-    """An item is one head of one row. Items that read the same keys are neighbours."""
-    width, pitch = math.gcd(head_dim, target.panel), cell_width(head_dim, dtype)
-    offsets = range(0, head_dim, width)
-    zero = code.constant(0, F32, width // 2)
-    scores = code.stack(F32, BLOCK)
+    """An item is one query, numbered by [head of the keys, row, head in its group]."""
+    bundle, next_item = Bundle(code, target, head_dim, dtype), Variable(code.start)
 
-    def scaled(number: Value, cell: Array) -> Value:
-        return number * _scale_of(cell, head_dim).load() if dtype == torch.int8 else number
+    def each_query(first: Value, count: Value, kv_head: Value) -> Iterator[tuple[Value, ...]]:
+        """Its place in the bundle, its row, and its first column."""
+        for query in code.range(0, count):
+            column = (kv_head * group + (first + query) % group) * head_dim
+            yield query, (first + query) / group, column
 
-    def score(query: list[tuple[Value, Value]], head: Head, start: Value, count: Value) -> None:
-        scores.store(0, code.constant(-math.inf, F32, BLOCK))
-        for index in code.range(0, count):
-            key, value = (cache.at((start + index) * pitch) for cache in (head.keys, head.values))
-            for line in range(0, head_dim, 64 // dtype.itemsize):
-                key.prefetch(KEYS_AHEAD * pitch + line)
-                value.prefetch(line)
-            even, odd = zero, zero
-            for offset, (query_even, query_odd) in zip(offsets, query, strict=True):
-                key_even, key_odd = load_split(key, offset, width)
-                even = key_even.apply("fma", query_even, even)
-                odd = key_odd.apply("fma", query_odd, odd)
-            scores.store(index, scaled((even + odd).total(), key))
+    for loop in code.repeat():
+        loop.leave_if(next_item.get().compare(">=", code.stop))
+        kv_head, first = next_item.get() / (rows * group), next_item.get() % (rows * group)
+        place, members = Place(code, places, first / group), Variable(code.integer(1))
+        room = (code.stop - next_item.get()).at_most(rows * group - first)
+        for query in code.range(1, room.at_most(target.block_rows)):
+            other = Place(code, places, (first + query) / group)
+            with code.when(other.slot.compare("==", place.slot)):
+                members.add(1)
+        count, head = members.get(), Head.at(place, layer, kv_head, kv_heads, head_dim, dtype)
 
-    for item in code.range(code.start, code.stop):
-        number, row = item / rows, item % rows
-        head = _locate(code, places, row, layer, number / group, kv_heads, head_dim, dtype)
-        storage, scale = head.keys.element, code.array(scaling).load()
-        mixed = [(Variable(zero), Variable(zero)) for _ in offsets]
-        peak, mass = Variable(code.constant(-3e38, F32)), Variable(code.constant(0, F32))
-
-        for are_sinks, first, end in _spans(head, reach, window):
-            source = code.array(sink_queries if are_sinks else queries)
-            source = source.at(row * query_stride + number * head_dim)
-            query = [split(source.load(offset, width) * scale, storage) for offset in offsets]
-            for start in code.range(first, end, BLOCK):
-                count = (end - start).at_most(BLOCK)
-                score(query, head, start, count)
-                new_peak = scores.load(0, BLOCK).largest().at_least(peak.get())
-                fade = exp(peak.get() - new_peak)
-                peak.set(new_peak)
-                mass.set(mass.get() * fade)
-                for index in code.range(0, count, target.panel):
-                    weights = exp(scores.load(index, target.panel) - new_peak)
-                    scores.store(index, weights)
-                    mass.add(weights.total())
-                for total in (half for pair in mixed for half in pair):
-                    total.set(total.get() * fade)
-                for index in code.range(0, count):
-                    value = head.values.at((start + index) * pitch)
-                    weight = scaled(scores.load(index), value)
-                    for offset, pair in zip(offsets, mixed, strict=True):
-                        for total, half in zip(pair, load_split(value, offset, width), strict=True):
-                            total.add_product(half, weight)
-
-        destination = code.array(output).at(row * output_stride + number * head_dim)
-        for offset, (low, high) in zip(offsets, mixed, strict=True):
-            destination.store(offset, join(low.get(), high.get(), storage) / mass.get())
+        for query in code.range(0, count):
+            bundle.clear(query)
+        last = Place(code, places, (first + count - 1) / group)
+        for lap in _laps(code, place.position, last.position, window):
+            source = code.array(lap.compare("<", 0).choose(sink_queries, queries))
+            for query, row, column in each_query(first, count, kv_head):
+                vector = source.load(row * query_stride + column, head_dim)
+                bundle.queries.store(query * head_dim, vector * code.array(scaling).load())
+                cells = _seen(Place(code, places, row).position, lap, reach, window)
+                for bounds, cell in zip((bundle.firsts, bundle.ends), cells, strict=True):
+                    bounds.store(query, cell)
+            bundle.read(head, count)
+        for query, row, column in each_query(first, count, kv_head):
+            bundle.write(query, code.array(output).at(row * output_stride + column), head)
+        next_item.add(count)

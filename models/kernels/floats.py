@@ -25,15 +25,8 @@ def load_split(array: Array, offset: Operand, width: int) -> tuple[Value, Value]
     return (stored.convert("fpext", F32) if array.element == F16 else stored).halves()
 
 
-def split(vector: Value, storage: ir.Type) -> tuple[Value, Value]:
-    """Order a float32 vector as `load_split` orders stored ones."""
-    if storage == I16:
-        return vector.pick(range(0, vector.width, 2)), vector.pick(range(1, vector.width, 2))
-    return vector.halves()
-
-
 def join(first: Value, second: Value, storage: ir.Type) -> Value:
-    """Undo `split`."""
+    """The two vectors of `load_split` as one, in the stored order."""
     half = first.width
     if storage == I16:
         return first.pick([lane // 2 + lane % 2 * half for lane in range(2 * half)], second)

@@ -15,6 +15,7 @@ from llvmlite import ir
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 F16, F32 = ir.HalfType(), ir.FloatType()
 POINTER, VOID = ir.PointerType(), ir.VoidType()
+CACHE_LINE = 64  # bytes
 
 
 def _element(kind: ir.Type) -> ir.Type:
@@ -133,6 +134,9 @@ class Array:
         pointer.type = POINTER
         return Array(self.code, pointer, self.element)
 
+    def view(self, element: ir.Type) -> Array:
+        return Array(self.code, self.pointer, element)
+
     def load(self, offset: Operand = 0, width: int = 1) -> Value:
         kind = ir.VectorType(self.element, width) if width > 1 else self.element
         return self.code.emit("load", self.at(offset).pointer, align=1, typ=kind)
@@ -193,6 +197,9 @@ class Code:
         vector = ir.Constant(ir.VectorType(element, width), [scalar] * width)
         return Value(self, vector if width > 1 else scalar)
 
+    def lane_numbers(self, width: int) -> Value:
+        return Value(self, ir.Constant(ir.VectorType(I32, width), list(range(width))))
+
     def integer(self, number: Operand) -> Value:
         return number if isinstance(number, Value) else self.constant(number, I64)
 
@@ -210,6 +217,12 @@ class Code:
     def when(self, condition: Value) -> AbstractContextManager[object]:
         block: AbstractContextManager[object] = self.builder.if_then(condition.raw)
         return block
+
+    def cases(self, number: Value, most: int) -> Iterator[int]:
+        """Writes code for each value from 1 to `most`, of which that for `number` runs."""
+        for case in range(1, most + 1):
+            with self.when(number.compare("==", case)):
+                yield case
 
     def repeat(self) -> Iterator[Loop]:
         """An endless loop, left by `Loop.leave_if`."""

@@ -13,12 +13,11 @@ from llvmlite import ir
 
 from models.kernels.compiler import Target
 from models.kernels.floats import STORAGE, join, load_split
-from models.kernels.language import F32, I8, I16, I32, Array, Code, Value, Variable
+from models.kernels.language import CACHE_LINE, F32, I8, I16, I32, Array, Code, Value, Variable
 
 PLANES = 2
 FLOAT_RUN, INT8_RUN = 2, 4  # inputs that lie together in a plane
 NEAR_BYTES = 1024  # how far ahead of its use a weight is fetched
-CACHE_LINE = 64
 ROW_RANGE = 32767  # a row's largest value, as an int16
 
 
@@ -61,7 +60,7 @@ class PanelReader:
             for line in lines:
                 run.prefetch(line + NEAR_BYTES)
                 self._next_share.at(start).at(self._fetched.get()).prefetch(line, locality=2)
-            yield Array(run.code, run.pointer, element)
+            yield run.view(element)
         self._read.add(self._weights.run_bytes)
         self._fetched.add(self._pace)
 
@@ -83,11 +82,10 @@ def _each_block(
         for block in code.range(0, blocks):
             first, end = rows * block / blocks, rows * (block + 1) / blocks
             share = looks_ahead.choose(weights.panel_bytes * (blocks + block) / blocks, 0)
-            for count in range(1, target.block_rows + 1):
-                with code.when((end - first).compare("==", count)):
-                    reader = PanelReader(weights, memory, memory.at(share), pace)
-                    for row, total in enumerate(product(panel, first, count, reader)):
-                        sums.store(row * target.panel, total)
+            for count in code.cases(end - first, target.block_rows):
+                reader = PanelReader(weights, memory, memory.at(share), pace)
+                for row, total in enumerate(product(panel, first, count, reader)):
+                    sums.store(row * target.panel, total)
             for index in code.range(first, end):
                 result = Variable(sums.load((index - first) * target.panel, target.panel))
                 destination = code.array(output.address).at(index * output.stride + column)
@@ -203,7 +201,7 @@ def int8_matmul(
                         halves = [half.convert("sext", I16) for half in stored]
                         for row, row_sums in zip(inputs, sums, strict=True):
                             place = row.at(position).at(plane * INT8_RUN + step)
-                            pair = Array(code, place.pointer, I32).load()
+                            pair = place.view(I32).load()
                             pairs = pair.broadcast(lanes).reinterpret(I16, width)
                             for half, total in zip(halves, row_sums, strict=True):
                                 total.add(_pair_products(half, pairs))

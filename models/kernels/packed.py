@@ -1,7 +1,5 @@
 """Weights in the layout that the matrix kernels read."""
 
-import contextlib
-import mmap
 from collections.abc import Sequence
 from itertools import accumulate
 
@@ -11,6 +9,7 @@ import torch.nn.functional as F
 from models.kernels import matmul
 from models.kernels.compiler import Target
 from models.kernels.program import Program
+from models.memory import map_bytes
 
 ALIGNMENT = 32  # rows are padded with zeros to the widest panel, so no kernel has a remainder loop
 LONGEST_GROUP = 256  # int8 inputs that share a scale; past 512 an int32 sum could overflow
@@ -33,8 +32,7 @@ def new_rows(rows: int, width: int) -> torch.Tensor:
 
 
 class Arena:
-    """Memory for one model's weights: in huge pages where the system has them, even for small
-    matrices, and given back when the model goes."""
+    """Memory for one model's weights, so that even small matrices lie in huge pages."""
 
     def __init__(self, target: Target) -> None:
         self.target = target
@@ -43,10 +41,7 @@ class Arena:
     def take(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
         size = torch.Size(shape).numel() * dtype.itemsize
         if size > len(self._free):
-            region = mmap.mmap(-1, max(size, REGION_BYTES), flags=mmap.MAP_PRIVATE)
-            with contextlib.suppress(AttributeError, OSError):
-                region.madvise(mmap.MADV_HUGEPAGE)
-            self._free = torch.frombuffer(region, dtype=torch.uint8)
+            self._free = map_bytes(max(size, REGION_BYTES), huge_pages=True)
         taken, self._free = self._free[:size], self._free[size:]
         return taken.view(dtype).view(*shape)
 

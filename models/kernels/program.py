@@ -77,12 +77,19 @@ class Program:
         return self._scratch[name, shape]
 
     def add(
-        self, kernel: Kernel, items: int, *arguments: torch.Tensor | int | None, **constants: Any
+        self,
+        kernel: Kernel,
+        items: int,
+        *arguments: torch.Tensor | int | None,
+        best_together: int = 1,
+        **constants: Any,
     ) -> None:
+        """A share has `best_together` items or more, unless a thread would then have none."""
         step = [0] * STEP_WIDTH
         step[FUNCTION] = address_of(kernel, self.target, **constants)
         step[ITEMS] = items
-        step[SHARES] = min(items, self._threads * SHARES_PER_THREAD)
+        each = min(max(items // (self._threads * best_together), 1), SHARES_PER_THREAD)
+        step[SHARES] = min(items, self._threads * each)
         for index, argument in enumerate(arguments, ARGUMENTS):
             if isinstance(argument, torch.Tensor):
                 self._tensors.append(argument)

@@ -7,8 +7,9 @@ from transformers import PreTrainedModel
 
 from decoding.protocol import REWIND_TOKENS, Extension, Logits, Variant
 from models.attention import IMPLEMENTATION, KernelAttention
+from models.batch import Batch
 from models.kernels.compiler import Target
-from models.kv import Batch, KVLayout, Slot
+from models.kv import KVLayout, Slot
 from models.lora import TokenScales
 from models.rotation import Rotation
 from models.runners import GPU_PASS_TOKENS, PASS_TOKENS

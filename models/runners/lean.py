@@ -8,12 +8,13 @@ import torch
 from peft.tuners import lora
 from transformers import PreTrainedModel
 
-from decoding.protocol import REWIND_TOKENS, Extension, Logits, Variant
-from models.attention import WHOLE_TEXT, add_attention
+from decoding.protocol import REWIND_TOKENS, UNLIMITED, Extension, Logits, Variant
+from models.attention import add_attention
+from models.batch import PLACE_WIDTH, Batch
 from models.kernels import rowwise
 from models.kernels.packed import PackedMatrix, aligned, new_rows, pad
 from models.kernels.program import Program
-from models.kv import PLACE_WIDTH, Batch, KVLayout, Slot
+from models.kv import KVLayout, Slot
 from models.linear import Packer
 from models.lora import ADAPTER, is_plain_lora
 from models.positions import Rope
@@ -84,7 +85,7 @@ class Layer:
         ]
         self.scaling: float = attention.scaling
         owner = attention.config if attention.config.model_type == "mistral" else attention
-        self.reach: int = getattr(owner, "sliding_window", None) or WHOLE_TEXT
+        self.reach: int = getattr(owner, "sliding_window", None) or UNLIMITED
         self.attention_output = Projection(packer, attention.o_proj)
         self.mlp_norm = pad(layer.post_attention_layernorm.weight)
         self.gate_up = Projection(packer, mlp.gate_proj, mlp.up_proj)

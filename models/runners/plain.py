@@ -10,12 +10,11 @@ import torch
 from transformers import DynamicCache, PreTrainedModel
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
-from decoding.protocol import Context, Extension, Logits, Variant
+from decoding.protocol import UNLIMITED, Context, Extension, Logits, Variant
 from models.lora import TokenScales
 from models.runners import PASS_TOKENS
 
 ATTENTION_LAYERS = (DynamicLayer, DynamicSlidingWindowLayer)
-WHOLE_PROMPT = 1 << 30
 
 
 class PlainContext:
@@ -56,7 +55,7 @@ class PlainRunner:
                 for layer in DynamicCache(config=model.config).layers
             )
         )
-        self.pass_tokens = PASS_TOKENS if self._has_cache and self.can_rewind else WHOLE_PROMPT
+        self.pass_tokens = PASS_TOKENS if self._has_cache and self.can_rewind else UNLIMITED
         self._lora_scales = TokenScales(model)
 
     def open(self, capacity: int, variant: Variant) -> PlainContext:

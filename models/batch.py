@@ -1,0 +1,60 @@
+"""One pass, as rows."""
+
+from collections.abc import Iterator, Sequence
+from typing import cast
+
+import numpy as np
+
+from decoding.protocol import Extension, Logits
+from models.kv import Slot
+from models.positions import Window
+
+PLACE_WIDTH = 4
+
+
+class Batch:
+    """The extensions of one pass, laid end to end as rows."""
+
+    def __init__(self, extensions: Sequence[Extension]) -> None:
+        self._extensions = extensions
+        self.slots = [cast(Slot, extension.context) for extension in extensions]
+        self.tokens: list[int] = []
+        self.positions: list[int] = []
+        self.lora_scales: list[float] = []
+        self.alphas: list[float] = []
+        self.kept_rows: list[int] = []
+        for slot, extension in zip(self.slots, extensions, strict=True):
+            end = len(slot.tokens) + len(extension.tokens)
+            if end > slot.longest:  # the kernels check no bounds
+                raise IndexError(f"{end} tokens do not fit a context of {slot.longest}")
+            slot.furthest = max(slot.furthest, end)
+            self.tokens += extension.tokens
+            self.positions += range(len(slot.tokens), end)
+            self.lora_scales += [slot.variant.lora_scale] * len(extension.tokens)
+            self.alphas += [slot.variant.ntk_alpha] * len(extension.tokens)
+            self.kept_rows += range(len(self.tokens) - extension.keep, len(self.tokens))
+
+    def spans(self) -> Iterator[tuple[Slot, slice]]:
+        """Each context, and its rows."""
+        start = 0
+        for slot, extension in zip(self.slots, self._extensions, strict=True):
+            yield slot, slice(start, start + len(extension.tokens))
+            start += len(extension.tokens)
+
+    def places(self, window: Window | None) -> np.ndarray:
+        """Where each row's keys and values go, in the form that the CPU kernels take."""
+        table = np.empty((len(self.tokens), PLACE_WIDTH), dtype=np.int64)
+        for slot, rows in self.spans():
+            table[rows, :2] = slot.whole().data_ptr(), slot.whole().shape[3]
+        table[:, 2] = self.positions
+        table[:, 3] = window.cells(table[:, 2]) if window else self.positions
+        return table
+
+    def commit(self, logits: Logits) -> list[Logits]:
+        """The pass succeeded: the contexts take their tokens, and the extensions their logits."""
+        results, start = [], 0
+        for extension in self._extensions:
+            extension.context.tokens += extension.tokens
+            results.append(logits[start : start + extension.keep])
+            start += extension.keep
+        return results
