@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from functools import partial
 from statistics import fmean
 
 from decoding import speculative, standard
@@ -9,11 +10,11 @@ from decoding.answer import Answer, Clock
 from decoding.costs import CostsByLoad
 from decoding.draft_length import CostLength, DraftLength, HeuristicLength
 from decoding.drafters import Drafter, LookupDrafter, ModelDrafter
-from decoding.engine import Engine
-from decoding.job import Job, OpenContext
+from decoding.engine import Engine, Limits
+from decoding.job import Job
 from decoding.protocol import Extension, Logits, Runner
 from decoding.sampling import Sampler
-from decoding.scoring import Scorer, Steps
+from decoding.scoring import Steps
 from decoding.task import Speculation, Task
 from decoding.verification import RULES
 
@@ -23,15 +24,14 @@ class Decoder:
         self,
         target: Runner,
         draft: Runner | None,
-        cache_size: int,
-        max_batch_size: int,
+        limits: Limits,
         clock: Clock = time.perf_counter,
     ) -> None:
         self.target = target
         self.draft = draft
         self.clock = clock
         runners = [draft, target] if draft else [target]
-        self.engine = Engine(runners, cache_size, max_batch_size, self._timed_pass)
+        self.engine = Engine(runners, limits, self._timed_pass)
         self.prompt_seconds = 0.0  # the share of all passes' time that went on reading prompts
         self._costs = CostsByLoad()
         self._load = 1  # the contexts in the target's last pass
@@ -39,7 +39,7 @@ class Decoder:
     def start(self, task: Task, is_last: Callable[[int], bool]) -> tuple[Job, Answer]:
         sampler = Sampler(task.sampling, task.prompt)
         answer = Answer(sampler, task.max_tokens, is_last, task.alternatives, self.clock)
-        job = Job(lambda open_context: self._decode(task, answer, open_context), task.cache_tokens)
+        job = Job(partial(self._decode, task, answer), task.prompt, task.cache_tokens)
         self.engine.submit(job)
         return job, answer
 
@@ -59,26 +59,12 @@ class Decoder:
             self._costs.at(self._load).record_draft_step(seconds)
         return logits
 
-    def _decode(self, task: Task, answer: Answer, open_context: OpenContext) -> Steps[None]:
-        speculation = task.speculation
-
-        def open_models() -> tuple[Scorer, Drafter]:
-            target = task.scorer(self.target, task.variant, open_context)
-            if not (self.draft and speculation and speculation.drafter == "model"):
-                return target, LookupDrafter(task.prompt)
-            draft = task.scorer(self.draft, speculation.variant, open_context)
-            size = self.target.vocab_size
-            return target, ModelDrafter(draft, answer.sampler, size, speculation.reach)
-
-        def read_prompt(target: Scorer, drafter: Drafter) -> Steps[None]:
+    def _decode(self, task: Task, answer: Answer, job: Job) -> Steps[None]:
+        target = task.scorer(self.target, task.variant, job)
+        drafter, speculation = self._drafter(task, answer, job), task.speculation
+        if task.starts_warm:
             yield from target.predict([])
             yield from drafter.prepare([])
-
-        if task.keeps_prompt:
-            yield from read_prompt(*open_models())
-        target, drafter = open_models()
-        if task.starts_warm:
-            yield from read_prompt(target, drafter)
             answer.start_warm()
         yield from standard.force_prefix(target, answer, task.prefix)
         if speculation is None:
@@ -86,6 +72,13 @@ class Decoder:
         else:
             length, verify = self._draft_length(speculation), RULES[speculation.verification]
             yield from speculative.decode(target, answer, drafter, length, verify)
+
+    def _drafter(self, task: Task, answer: Answer, job: Job) -> Drafter:
+        speculation = task.speculation
+        if not (self.draft and speculation and speculation.drafter == "model"):
+            return LookupDrafter(task.prompt)
+        draft = task.scorer(self.draft, speculation.variant, job)
+        return ModelDrafter(draft, answer.sampler, self.target.vocab_size, speculation.reach)
 
     def _draft_length(self, speculation: Speculation) -> DraftLength:
         if speculation.length > 0:

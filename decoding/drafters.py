@@ -7,9 +7,9 @@ from typing import Protocol
 import numpy as np
 
 from decoding.protocol import Logits
-from decoding.repeats import followers
 from decoding.sampling import Distribution, Sampler
 from decoding.scoring import Scorer, Steps, log_normaliser
+from decoding.tokens import GrowingText, followers
 
 LONGEST_MATCH = 16
 
@@ -65,15 +65,14 @@ class LookupDrafter:
     """Finds the longest earlier match of the text's end, and proposes what followed it."""
 
     def __init__(self, prompt: Sequence[int]) -> None:
-        self._prompt = np.array(prompt, dtype=np.int64)
+        self._text = GrowingText(prompt)
 
     def prepare(self, answer: Sequence[int]) -> Steps[None]:
         yield from ()
 
     def propose(self, answer: Sequence[int]) -> Steps[Proposal | None]:
         yield from ()
-        text = np.concatenate([self._prompt, np.array(answer, dtype=np.int64)])
-        if not (matches := list(followers(text, LONGEST_MATCH))):
+        if not (matches := list(followers(self._text.with_answer(answer), LONGEST_MATCH))):
             return None
         matched, tokens = matches[-1]
         # As measured on chat answers: even a long match often ends at its next token.

@@ -6,26 +6,31 @@ There is no background thread: whoever waits for a job calls `advance`, which mo
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 from decoding.job import Job, Wanted
-from decoding.prefixes import KeptContexts, are_alike, best_source, common_length
+from decoding.kept import KeptContexts
+from decoding.prefixes import copy_prefixes
 from decoding.protocol import Extension, LabError, Logits, Runner
-
-WORTH_WAITING = 8  # tokens of a prefix that another job is about to compute
 
 Share = list[tuple[Wanted, Extension]]
 RunPass = Callable[[Runner, list[Extension]], list[Logits]]
 
 
+@dataclass(frozen=True)
+class Limits:
+    cache_size: int  # tokens, in running and finished jobs together
+    kept_tokens: int  # of those, in finished jobs
+    max_batch_size: int
+
+
 class Engine:
-    def __init__(
-        self, runners: Sequence[Runner], cache_size: int, max_batch_size: int, run: RunPass
-    ) -> None:
+    def __init__(self, runners: Sequence[Runner], limits: Limits, run: RunPass) -> None:
         """Earlier `runners` go first. Drafts come before the target, whose pass then serves all."""
-        self.cache_size = cache_size
-        self.kept = KeptContexts()
+        self.cache_size = limits.cache_size
+        self.kept = KeptContexts(limits.kept_tokens)
         self._runners = runners
-        self._max_batch_size = max_batch_size
+        self._max_batch_size = limits.max_batch_size
         self._run = run
         self._waiting: deque[Job] = deque()
         self._live: list[Job] = []
@@ -36,10 +41,6 @@ class Engine:
     @property
     def cache_in_use(self) -> int:
         return sum(job.cache_tokens for job in self._live)
-
-    @property
-    def batch_size(self) -> int:
-        return len(self._live)
 
     def submit(self, job: Job) -> None:
         if job.cache_tokens > self.cache_size:
@@ -76,7 +77,7 @@ class Engine:
             self._is_advancing = True
         try:
             self._admit()
-            self._copy_prefixes()
+            copy_prefixes(self._live, self.kept)
             self.kept.trim(self.cache_size - self.cache_in_use)
             self._run_pass()
         finally:
@@ -94,8 +95,7 @@ class Engine:
             elif self._closed_because and not job.done:
                 job.finish(self._closed_because)
             if job.done and job.contexts:
-                self.kept.add(job.contexts, job.cache_tokens)
-                job.contexts = []
+                self.kept.add(job)
                 if job.error:  # perhaps for lack of memory
                     self.kept.trim(0)
         self._live = [job for job in self._live if not job.done]
@@ -111,36 +111,6 @@ class Engine:
             with self._turn:
                 for job in [*self._live, *self._waiting]:
                     job.had_company = True
-
-    def _copy_prefixes(self) -> None:
-        """A new context takes what is cached, or waits for another that will soon have more."""
-        for job, wanted in [(j, w) for j in self._live for w in j.wanted if w.is_new]:
-            if job.done:
-                continue
-            context, asked = wanted.context, wanted.extension
-            tokens = list(asked.tokens[: len(asked.tokens) - max(asked.keep, 1)])
-            sources = [*(c for other in self._live for c in other.contexts), *self.kept]
-            length, source = best_source(context, tokens, sources)
-            if any(
-                common_length(tokens, [*other.context.tokens, *other.piece(other.remaining).tokens])
-                >= length + WORTH_WAITING
-                for other in (w for j in self._live for w in j.wanted)
-                if not other.is_new
-                and other.remaining >= WORTH_WAITING
-                and are_alike(other.context, context)
-            ):
-                continue
-            wanted.is_new = False
-            if source is None:
-                continue
-            try:
-                context.copy(source, length)
-            except Exception as error:
-                job.finish(error)
-                continue
-            wanted.remaining -= length
-            if context is job.contexts[0]:
-                job.copied_tokens = length
 
     def _run_pass(self) -> None:
         for runner in self._runners:

@@ -1,13 +1,11 @@
 """A mode at work, and what it waits for."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from decoding.protocol import Context, Extension, Logits, Runner, Variant
 from decoding.scoring import Steps
-
-OpenContext = Callable[[Runner, int, Variant], Context]
 
 
 class Wanted:
@@ -37,7 +35,10 @@ class Wanted:
 class Job:
     """`cache_tokens` is the most that the mode's target contexts will hold."""
 
-    def __init__(self, mode: Callable[[OpenContext], Steps[None]], cache_tokens: int) -> None:
+    def __init__(
+        self, mode: Callable[["Job"], Steps[None]], prompt: Sequence[int], cache_tokens: int
+    ) -> None:
+        self.prompt = prompt
         self.cache_tokens = cache_tokens
         self.done = False
         self.cancelled = False
@@ -46,10 +47,13 @@ class Job:
         self.copied_tokens = 0  # into its first context
         self.wanted: list[Wanted] = []
         self.contexts: list[Context] = []
-        self._steps = mode(self._open)
+        self.spares: list[Context] = []  # those of them that only hold a copy of a prompt
+        self._steps = mode(self)
 
-    def _open(self, runner: Runner, capacity: int, variant: Variant) -> Context:
+    def open(self, runner: Runner, capacity: int, variant: Variant, spare: bool = False) -> Context:
         self.contexts.append(runner.open(capacity, variant))
+        if spare:
+            self.spares.append(self.contexts[-1])
         return self.contexts[-1]
 
     def resume(self) -> None:

@@ -1,60 +1,68 @@
 """Work that is done once: a new context starts from the longest prefix that another has cached."""
 
-from bisect import bisect_left
-from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 
+from decoding.job import Job, Wanted
+from decoding.kept import KeptContexts
 from decoding.protocol import Context
+from decoding.tokens import common_length
 
-# Finished jobs' contexts are kept within these bounds, so that memory stays flat. The last job's
-# are kept whatever their size.
-KEPT_JOBS, KEPT_TOKENS = 32, 8192
-
-
-def common_length(one: list[int], other: list[int]) -> int:
-    most = min(len(one), len(other))
-    if one[:most] == other[:most]:
-        return most
-    return bisect_left(range(most), True, key=lambda n: one[: n + 1] != other[: n + 1])
+WORTH_WAITING = 8  # tokens of a prefix that another job is about to compute
+WORTH_TAKING, MOST_LOST = 256, 8  # tokens whose copy would be slow, and that taking them may lose
 
 
-def are_alike(one: Context, other: Context) -> bool:
+def _are_alike(one: Context, other: Context) -> bool:
     """Whether the same tokens give both the same cache."""
     return one.runner is other.runner and one.variant == other.variant
 
 
-def best_source(
+def _best_source(
     context: Context, tokens: list[int], sources: Iterable[Context]
 ) -> tuple[int, Context | None]:
     """How many of `tokens` can be copied into `context`, and from where."""
     offers = (
         (length, source)
         for source in sources
-        if are_alike(source, context)
+        if _are_alike(source, context)
         and (length := common_length(tokens, source.tokens))
         and source.can_copy(length)
     )
     return max(offers, key=lambda offer: offer[0], default=(0, None))
 
 
-class KeptContexts:
-    """The contexts of finished jobs, newest last."""
+def _soon_cached(context: Context, tokens: list[int], others: Iterable[Wanted]) -> int:
+    """The most of `tokens` that a context which is still reading will have."""
+    lengths = (
+        common_length(tokens, [*other.context.tokens, *other.piece(other.remaining).tokens])
+        for other in others
+        if not other.is_new and other.remaining >= WORTH_WAITING
+        if _are_alike(other.context, context)
+    )
+    return max(lengths, default=0)
 
-    def __init__(self) -> None:
-        self._jobs: deque[tuple[Sequence[Context], int]] = deque()
-        self.cache_tokens = 0
 
-    def __iter__(self) -> Iterator[Context]:
-        return (context for contexts, _ in self._jobs for context in contexts)
-
-    def add(self, contexts: Sequence[Context], cache_tokens: int) -> None:
-        self._jobs.append((contexts, cache_tokens))
-        self.cache_tokens += cache_tokens
-        self.trim(max(KEPT_TOKENS, cache_tokens))
-
-    def trim(self, room: int) -> None:
-        while self._jobs and (self.cache_tokens > room or len(self._jobs) > KEPT_JOBS):
-            contexts, cache_tokens = self._jobs.popleft()
-            self.cache_tokens -= cache_tokens
-            for context in contexts:
-                context.close()
+def copy_prefixes(live: Sequence[Job], kept: KeptContexts) -> None:
+    """Each new context takes what is cached, or waits for another that will soon have more."""
+    new = [(job, wanted) for job in live for wanted in job.wanted if wanted.is_new]
+    for job, wanted in new:
+        if job.done:
+            continue
+        context, asked = wanted.context, wanted.extension
+        tokens = list(asked.tokens[: len(asked.tokens) - max(asked.keep, 1)])
+        sources = [*(source for other in live for source in other.contexts), *kept]
+        length, source = _best_source(context, tokens, sources)
+        others = (reading for other in live for reading in other.wanted)
+        if _soon_cached(context, tokens, others) >= length + WORTH_WAITING:
+            continue
+        wanted.is_new = False
+        if source is None:
+            continue
+        is_continued = length >= max(len(source.tokens) - MOST_LOST, WORTH_TAKING)
+        try:
+            (context.take if is_continued and kept.may_go(source) else context.copy)(source, length)
+        except Exception as error:
+            job.finish(error)
+            continue
+        wanted.remaining -= length
+        if context is job.contexts[0]:
+            job.copied_tokens = length

@@ -47,6 +47,9 @@ class Context(Protocol):
     def copy(self, source: Context, length: int) -> None:
         """Start, while empty, from the first `length` tokens of `source`."""
 
+    def take(self, source: Context, length: int) -> None:
+        """As `copy`, but may empty `source` where that is quicker."""
+
     def close(self) -> None:
         """Free the cache."""
 

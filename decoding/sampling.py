@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from decoding import filters, noise, penalties
 from decoding.filters import Places, Probabilities
 from decoding.protocol import LabError, Logits
+from decoding.tokens import GrowingText
 
 
 @dataclass(frozen=True)
@@ -53,8 +54,7 @@ class Distribution:
 class Sampler:
     def __init__(self, settings: Sampling, prompt: Sequence[int]) -> None:
         self.settings = settings
-        self._prompt = np.array(prompt, dtype=np.int64)
-        self._prompt_tokens = np.unique(self._prompt)
+        self._text = GrowingText(prompt)
         self._allowed_bits = 2 * settings.mirostat_tau  # Mirostat's mu
         self._biased_tokens = np.array(list(settings.logit_bias), dtype=np.int64)
         self._biases = np.array(list(settings.logit_bias.values()), dtype=np.float32)
@@ -63,18 +63,18 @@ class Sampler:
         settings = self.settings
         scores = scores.copy()
         scores[self._biased_tokens] += self._biases
-        answered = np.array(answer, dtype=np.int64)
+        text = self._text.with_answer(answer)
         if settings.repetition_penalty != 1:
-            seen = np.concatenate([self._prompt_tokens, answered])
-            penalties.repetition(scores, seen, settings.repetition_penalty)
+            penalties.repetition(scores, text, settings.repetition_penalty)
         if settings.presence_penalty or settings.frequency_penalty:
+            answered = text[len(text) - len(answer) :]
             penalties.presence_and_frequency(
                 scores, answered, settings.presence_penalty, settings.frequency_penalty
             )
         if settings.dry_multiplier:
             penalties.dry(
                 scores,
-                np.concatenate([self._prompt, answered]),
+                text,
                 settings.dry_multiplier,
                 settings.dry_base,
                 settings.dry_allowed_length,

@@ -1,12 +1,13 @@
 """What a mode asks of a model: scores for the token after an answer."""
 
 from collections.abc import Generator, Sequence
+from itertools import chain
 from typing import Protocol, TypeVar
 
 import numpy as np
 
-from decoding.prefixes import common_length
 from decoding.protocol import Context, Extension, Logits
+from decoding.tokens import common_length, settled_length
 
 Result = TypeVar("Result")
 
@@ -44,23 +45,32 @@ class Scorer(Protocol):
 class ContextScorer:
     """A prompt in a context. It rewinds by itself to wherever the answer has changed."""
 
-    def __init__(self, context: Context, prompt: Sequence[int]) -> None:
+    def __init__(
+        self, context: Context, prompt: Sequence[int], spare: Context | None = None
+    ) -> None:
+        """`spare` gets a copy of the prompt's cache, which a sliding window will overwrite.
+        That waits until the first token is out."""
         self._context = context
-        self._prompt = self._readable(prompt)
+        self._prompt = prompt
+        self._spare = spare
 
-    def _readable(self, tokens: Sequence[int]) -> list[int]:
+    def _tokens_from(self, start: int, answer: Sequence[int]) -> list[int]:
         """A draft may lack some of the target's tokens. It guesses on without them."""
+        tokens = chain(self._prompt[start:], answer[max(start - len(self._prompt), 0) :])
         known = self._context.runner.vocab_size
-        if max(tokens, default=0) < known:
-            return list(tokens)
         return [token if token < known else 0 for token in tokens]
 
     def extension(self, answer: Sequence[int], count: int) -> Extension:
-        wanted, context = self._prompt + self._readable(answer), self._context
-        shared = min(common_length(context.tokens, wanted), len(wanted) - count)
-        if shared < len(context.tokens):
+        context, length = self._context, len(self._prompt) + len(answer)
+        if self._spare and answer and len(context.tokens) >= len(self._prompt):
+            if context.can_copy(len(self._prompt)):
+                self._spare.copy(context, len(self._prompt))
+            self._spare = None
+        start = settled_length(len(context.tokens), length)
+        shared = start + common_length(context.tokens[start:], self._tokens_from(start, answer))
+        if (shared := min(shared, length - count)) < len(context.tokens):
             context.rewind(shared)
-        return Extension(context, wanted[len(context.tokens) :], count)
+        return Extension(context, self._tokens_from(len(context.tokens), answer), count)
 
     def predict(self, answer: Sequence[int], count: int = 1) -> Steps[list[Prediction]]:
         (logits,) = yield [self.extension(answer, count)]

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from decoding.guidance import GuidedScorer
-from decoding.job import OpenContext
-from decoding.protocol import REWIND_TOKENS, UNLIMITED, Runner, Variant
+from decoding.job import Job
+from decoding.protocol import UNLIMITED, Runner, Variant
 from decoding.sampling import Sampling
 from decoding.scoring import ContextScorer, Scorer
 
@@ -38,7 +38,7 @@ class Task:
     alternatives: int = 0
     starts_warm: bool = False  # its timing starts once the prompt is read
     most_cached: int = UNLIMITED  # tokens in a context, where a window slides
-    keeps_prompt: bool = False  # in contexts of its own, for a retry or the next turn to copy
+    keeps_prompt: bool = False  # in contexts of its own, for a retry or an edit to copy
 
     @property
     def prompts(self) -> list[Sequence[int]]:
@@ -52,14 +52,16 @@ class Task:
         )
 
     @property
-    def may_evict_prompt(self) -> bool:
-        """Whether the window may slide so far that the state at the prompt's end is lost."""
-        longest = max(map(len, self.prompts)) + self.max_tokens
-        return longest > self.most_cached and self.max_tokens > REWIND_TOKENS // 2
+    def may_slide(self) -> bool:
+        return max(map(len, self.prompts)) + self.max_tokens > self.most_cached
 
-    def scorer(self, runner: Runner, variant: Variant, open_context: OpenContext) -> Scorer:
-        sides = [
-            ContextScorer(open_context(runner, len(prompt) + self.max_tokens, variant), prompt)
-            for prompt in self.prompts
-        ]
+    def scorer(self, runner: Runner, variant: Variant, job: Job) -> Scorer:
+        def side(prompt: Sequence[int]) -> ContextScorer:
+            context = job.open(runner, len(prompt) + self.max_tokens, variant)
+            spare = (
+                job.open(runner, len(prompt), variant, spare=True) if self.keeps_prompt else None
+            )
+            return ContextScorer(context, prompt, spare)
+
+        sides = list(map(side, self.prompts))
         return GuidedScorer(sides[0], sides[1], self.guidance.scale) if self.guidance else sides[0]

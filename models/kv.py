@@ -7,7 +7,7 @@ from typing import cast
 import torch
 from transformers import PreTrainedConfig
 
-from decoding.protocol import REWIND_TOKENS, Context, Runner, Variant
+from decoding.protocol import REWIND_TOKENS, UNLIMITED, Context, Runner, Variant
 from models.memory import map_bytes
 from models.positions import Window
 
@@ -57,8 +57,7 @@ class KVLayout:
 class Slot:
     """A context whose keys and values are contiguous, which a CPU attends to fastest.
 
-    Its whole capacity is reserved at once, so it never moves. On a CPU, memory is only taken as
-    positions are written.
+    Its capacity is reserved at once. On a CPU, memory is only taken as positions are written.
     """
 
     def __init__(self, runner: Runner, layout: KVLayout, capacity: int, variant: Variant) -> None:
@@ -72,11 +71,13 @@ class Slot:
         self._layers: dict[int, torch.Tensor] = {}
         self._whole: torch.Tensor | None = None
 
-    def whole(self, soon_written: int = 0) -> torch.Tensor:
+    def whole(self) -> torch.Tensor:
         """All layers in one block, for the CPU kernels."""
         if self._whole is None:
-            layout, cells = self._layout, _whole_blocks(self.capacity)
-            memory = map_bytes(cells * layout.token_bytes, huge_pages=2 * soon_written > cells)
+            layout, window = self._layout, self._layout.window
+            # Unwritten cells cost nothing, and let the next turn of a chat go on in this memory.
+            cells = _whole_blocks(min(2 * self.capacity, window.capacity if window else UNLIMITED))
+            memory = map_bytes(cells * layout.token_bytes, huge_pages=False)
             self._whole = memory.view(layout.dtype).view(layout.layers, *layout.shape(cells))
         return self._whole
 
@@ -103,7 +104,18 @@ class Slot:
             self.layer(index, theirs.device)[:, :, :length] = theirs[:, :, :length]
         if other._whole is not None:
             cells = _whole_blocks(length)
-            self.whole(cells)[..., :cells, :] = other._whole[..., :cells, :]
+            self.whole()[..., :cells, :] = other._whole[..., :cells, :]
+        self._continue(other, length)
+
+    def take(self, source: Context, length: int) -> None:
+        other = cast(Slot, source)
+        if other._whole is None or other._whole.shape[3] < self.capacity:
+            return self.copy(source, length)
+        self._whole = other._whole
+        self._continue(other, length)
+        other.close()
+
+    def _continue(self, other: "Slot", length: int) -> None:
         self.tokens = other.tokens[:length]
         self.furthest = other.furthest if other.furthest > other.capacity else length
 

@@ -5,6 +5,8 @@ import pytest
 from decoding_lab import Lab
 from decoding_lab.chat import fit_history
 from decoding_lab.cli import run
+from decoding_lab.lab import backend_of
+from decoding_lab.settings import Request
 from tests.conftest import GUIDED
 
 
@@ -39,10 +41,26 @@ def test_the_terminal_chat_keeps_and_changes_its_history(base, monkeypatch, caps
 @pytest.mark.parametrize(
     "settings", [{}, GUIDED | {"negative_prompt": "x" * 200}], ids=["plain", "guided"]
 )
-def test_as_much_history_stays_as_leaves_room_for_the_answer(lab, settings):
+def test_history_goes_several_exchanges_at_a_time_and_leaves_room_for_the_answer(lab, settings):
     settings = {**settings, "max_new_tokens": 100, "ignore_eos": True}
-    messages = [{"role": ("user", "assistant")[n % 2], "content": f"{n:30}"} for n in range(31)]
-    turn = fit_history(lab, messages, settings)
-    assert turn.request["messages"] == messages[turn.forgotten :]
-    assert len(lab.generate(**turn.request)["token_ids"]) == 100
-    assert len(lab.generate(messages=messages[turn.forgotten - 2 :], **settings)["token_ids"]) < 100
+    history = [{"role": ("user", "assistant")[n % 2], "content": f"{n:8}"} for n in range(801)]
+    cuts = set()
+    for length in range(771, 802, 2):
+        turn = fit_history(lab, history[:length], settings)
+        assert turn.request["messages"] == history[turn.forgotten : length]
+        assert lab.generate(**turn.request)["warnings"] == []
+        twice_as_much = history[2 * turn.forgotten - length + 1 : length]
+        assert backend_of(lab).measure(Request(messages=twice_as_much, **settings))[0] > 512 - 100
+        cuts.add(turn.forgotten)
+    assert 2 <= len(cuts) <= 5
+
+
+def test_a_long_past_is_not_counted_again(base, monkeypatch):
+    lab = Lab(base_model=base, enable_streaming=True, recent_size=96)
+    counted, measure = [], type(backend_of(lab)).measure
+    monkeypatch.setattr(
+        type(backend_of(lab)), "measure", lambda *a: counted.append(measure(*a)) or counted[-1]
+    )
+    messages = [{"role": ("user", "assistant")[n % 2], "content": "x" * 17} for n in range(2001)]
+    assert fit_history(lab, messages, {}).forgotten == 2001 - 3  # of 20 tokens each
+    assert max(tokens for tokens, _ in counted) < 1000

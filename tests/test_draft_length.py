@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from decoding.decoder import Decoder
+from decoding.engine import Limits
 from decoding.sampling import Sampling
 from decoding.task import Speculation, Task
 
@@ -59,7 +60,7 @@ def simulate(
     clock = [0.0]
     target = Simulated(clock, pass_seconds, lambda place: True)
     draft = Simulated(clock, lambda rows: draft_seconds, is_right)
-    decoder = Decoder(target, draft, 1000 * jobs, jobs, clock=lambda: clock[0])
+    decoder = Decoder(target, draft, Limits(1000 * jobs, 0, jobs), clock=lambda: clock[0])
     speculation = Speculation("model", length, "cost", "coupled", reach=999)
     task = Task([0], 400, Sampling(temperature=0), speculation=speculation)
     *_, (job, answer) = (decoder.start(task, lambda token: False) for _ in range(jobs))

@@ -146,7 +146,8 @@ def test_random_joins_and_cancels_disturb_no_answer(crowded, events):
             started[event][1].cancel()
         for _ in range(event if isinstance(event, int) else 0):
             backend.advance()
-            assert engine.cache_in_use + engine.kept.cache_tokens <= 900 and engine.batch_size <= 3
+            assert engine.cache_in_use + engine.kept.cache_tokens <= 900
+            assert sum(bool(run.job.contexts) for _, run in started) <= 3
     while not all(run.is_done for _, run in started):
         backend.advance()
     assert engine.cache_in_use == 0

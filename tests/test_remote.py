@@ -16,10 +16,10 @@ from decoding_lab import Lab, LabError
 from decoding_lab.backends import remote
 from decoding_lab.cli import run
 from tests.serving import free_port, require, wait_until
+from tests.tiny import LETTERS
 from tests.tiny_gguf import save_gguf
 
-GREEDY = {"temperature": 0, "repetition_penalty": 1, "max_new_tokens": 12}
-LETTERS = {"logit_bias": dict.fromkeys(range(67, 93), 30)}  # so that the text is valid UTF-8
+GREEDY = {"temperature": 0, "repetition_penalty": 1, "max_new_tokens": 12, "logit_bias": LETTERS}
 
 
 @pytest.fixture(scope="module")
@@ -52,8 +52,7 @@ def llama_server(base, tmp_path_factory):
 )
 def test_llama_server_gives_our_text(llama_server, lab, settings):
     theirs, ours = (
-        each.generate("Why?", **GREEDY | LETTERS | settings)
-        for each in (Lab(vllm_url=llama_server), lab)
+        each.generate("Why?", **GREEDY | settings) for each in (Lab(vllm_url=llama_server), lab)
     )
     assert (theirs["text"], theirs["finish_reason"]) == (ours["text"], "length")
     for name in ("prompt_tokens", "new_tokens"):
@@ -75,7 +74,7 @@ def test_llama_server_answers_a_file_and_its_refusals_are_named(llama_server, tm
         "--temperature",
         "2",
         "--logit_bias",
-        json.dumps(LETTERS["logit_bias"]),
+        json.dumps(LETTERS),
     ]
     assert run(["generate", *files, *settings, "--vllm_url", f"{llama_server}/v1/"]) == 1
     *good, bad = json.loads((tmp_path / "o.json").read_text())

@@ -2,12 +2,13 @@
 
 import pytest
 
-from decoding import prefixes
+from decoding.kept import KEPT_JOBS
 from decoding_lab import Lab
+from models.kernels.program import kernel_target
 from tests.conftest import MODES
 from tests.oracles import engine_of
 from tests.test_engine import run_together, watch_passes
-from tests.tiny import make_model, save_adapter, save_model
+from tests.tiny import LETTERS, make_model, save_adapter, save_model
 
 SHORT = {"max_new_tokens": 8, "ignore_eos": True, "seed": 1, "temperature": 1}
 SYSTEM = "You answer at length, and with care. " * 4
@@ -77,7 +78,50 @@ def test_what_is_kept_stays_within_bounds(base, cache_size, monkeypatch):
     watch_passes(
         lab, monkeypatch, lambda _: held.append(engine.cache_in_use + engine.kept.cache_tokens)
     )
-    for number in range(2 * prefixes.KEPT_JOBS):
+    for number in range(2 * KEPT_JOBS):
         lab.generate(f"{number:4}", **SHORT)
     assert max(held) <= cache_size
-    assert 0 < len(list(engine.kept)) <= prefixes.KEPT_JOBS
+    assert 0 < len(list(engine.kept)) <= KEPT_JOBS
+
+
+def test_finished_requests_may_fill_the_cache_size_that_was_asked_for(base):
+    lab = Lab(base_model=base, cache_size=20_000)
+    prompts = [f"{number:2}" * 200 for number in range(25)]
+    for prompt in prompts:
+        lab.generate(prompt, **SHORT)
+    assert lab.generate(prompts[0], **SHORT)["stats"]["cached_prompt_tokens"] > 400
+
+
+@pytest.mark.parametrize("architecture", ["llama", "falcon"])
+def test_the_next_turn_takes_over_the_cache_of_the_last(tmp_path, architecture):
+    lab = Lab(base_model=save_model(tmp_path, architecture), dtype="float32")
+    settings = {**SHORT, "with_prompt": False, "logit_bias": LETTERS}
+    first = lab.generate(SYSTEM * 2, **settings)
+    request = {"prompt": f"{SYSTEM * 2}{first['text']} And?", **settings}
+    second = lab.generate(**request)
+    assert second["stats"]["cached_prompt_tokens"] == first["stats"]["prompt_tokens"] + 7
+    assert len(list(engine_of(lab).kept)) == (
+        1 if kernel_target() or architecture != "llama" else 2
+    )
+    assert lab.generate(SYSTEM * 2, **settings)["token_ids"] == first["token_ids"]
+    assert cold(lab, request)["token_ids"] == second["token_ids"]
+
+
+@pytest.mark.parametrize("name", ["plain", "both"])
+def test_an_endless_chat_holds_two_turns_for_retries_and_edits(base, draft, name):
+    window = {"enable_streaming": True, "recent_size": 20, "dtype": "float32"}
+    lab, messages, held = Lab(base_model=base, draft_base_model=draft, **window), [], []
+    settings = {**SHORT, **MODES[name], "max_new_tokens": 30, "logit_bias": LETTERS}
+    for number in range(5):
+        messages.append({"role": "user", "content": f"Question {number}. " * 15})
+        text = lab.generate(messages=messages, **settings)["text"]
+        messages.append({"role": "assistant", "content": text})
+        held.append(engine_of(lab).kept.cache_tokens)
+    assert held[1:] == [2 * held[0]] * 4
+
+    questions = [messages[-2], *({"role": "user", "content": letter * 200} for letter in "ab")]
+    requests = [{"messages": [*messages[:-2], question], **settings} for question in questions]
+    warm = [lab.generate(**request) for request in requests]
+    unread = [r["stats"]["prompt_tokens"] - r["stats"]["cached_prompt_tokens"] for r in warm]
+    assert unread[0] == 1 and max(unread) < 250
+    assert [r["token_ids"] for r in warm] == [cold(lab, r)["token_ids"] for r in requests]

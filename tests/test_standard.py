@@ -6,10 +6,9 @@ from scipy.special import log_softmax
 from decoding_lab import Lab
 from tests.conftest import GUIDED, SPECULATIVE
 from tests.oracles import chat_tokens, load_reference, reference_greedy, reference_logits
-from tests.tiny import END, END_OF_TURN, START, make_tokenizer, save_model
+from tests.tiny import END, END_OF_TURN, LETTERS, START, make_tokenizer, save_model
 
 ENDLESS = {"ignore_eos": True, "seed": 3}
-LETTERS = dict.fromkeys(make_tokenizer().encode("abcdefghijklmnopqrstuvwxyz")[1:], 30)
 
 
 @pytest.mark.parametrize("penalty", [1.0, 1.5])

@@ -7,6 +7,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 
 START, END, END_OF_TURN = 0, 1, 2
 VOCAB_SIZE = 259
+LETTERS = dict.fromkeys(range(67, 93), 30)  # a logit_bias under which the text is from a to z
 TEMPLATE = (
     "<s>{% for m in messages %}{{ m.role[0] }}:{{ m.content }}<eot>{% endfor %}"
     "{% if add_generation_prompt %}a:{% endif %}"

@@ -6,7 +6,7 @@ from decoding import trace
 from decoding.decoder import Decoder
 from decoding_lab.backends.planning import Plan
 from decoding_lab.backends.text_stream import TextStream, TokenNames
-from decoding_lab.records import Candidate, Record, Token
+from decoding_lab.records import Candidate, Record, Stats, Token
 from decoding_lab.settings import opening_record
 from decoding_lab.validation import explain
 from models.checkpoint import Checkpoint
@@ -49,14 +49,14 @@ class Generation:
 
     def record(self, is_final: bool) -> Record:
         request, answer = self._plan.request, self._answer
-        traces = answer.trace[:]  # another thread may be adding to it
+        count = len(answer.trace)  # another thread may be adding to it
         record = opening_record(request, self._model, self._plan.warnings)
         record["text"] = self._text.final_text() if is_final else self._text.settled_text()
-        record["token_ids"] = answer.tokens[: len(traces)]
-        self._count(record, traces)
+        record["token_ids"] = answer.tokens[:count]
+        self._fill_stats(record["stats"], count)
         if request.top_logprobs:
-            fresh = range(len(self._tokens), len(traces))
-            self._tokens += [self._token(traces[i], self._text.pieces[i]) for i in fresh]
+            fresh = range(len(self._tokens), count)
+            self._tokens += [self._token(answer.trace[i], self._text.pieces[i]) for i in fresh]
             record["tokens"] = self._tokens[:]
         if is_final and (error := self.job.error):
             record["finish_reason"] = "error"
@@ -65,24 +65,24 @@ class Generation:
             record["finish_reason"] = answer.finish_reason or "cancelled"
         return record
 
-    def _count(self, record: Record, traces: list[trace.TokenTrace]) -> None:
-        answer, stats = self._answer, record["stats"]
-        sampled = traces[len(self._plan.task.prefix) :]
-        ended = traces[-1].time if answer.finish_reason and traces else self._clock()
+    def _fill_stats(self, stats: Stats, count: int) -> None:
+        answer, forced = self._answer, len(self._plan.task.prefix)
+        ended = answer.trace[count - 1].time if answer.finish_reason and count else self._clock()
         stats["prompt_tokens"] = len(self._plan.task.prompt)
         read = stats["prompt_tokens"] - 1
         stats["cached_prompt_tokens"] = (
             read if answer.is_warm else min(self.job.copied_tokens, read)
         )
-        stats["new_tokens"] = len(traces)
-        stats["seconds"] = ended - self._answer.started
+        stats["new_tokens"] = count
+        stats["seconds"] = ended - answer.started
         stats["target_passes"] = answer.rounds
         stats["drafted"], stats["accepted"] = answer.drafted, answer.accepted
         stats["shared_engine"] = self.job.had_company
-        if sampled:
-            stats["first_token_seconds"] = sampled[0].time - self._answer.started
-            if span := sampled[-1].time - sampled[0].time:
-                stats["tokens_per_second"] = (len(sampled) - 1) / span
+        if count > forced:
+            first = answer.trace[forced].time
+            stats["first_token_seconds"] = first - answer.started
+            if span := answer.trace[count - 1].time - first:
+                stats["tokens_per_second"] = (count - forced - 1) / span
 
     def _candidate(self, candidate: trace.Candidate) -> Candidate:
         fields: dict[str, Any] = {"id": candidate.id, "text": self._names[candidate.id]}

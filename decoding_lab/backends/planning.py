@@ -58,7 +58,7 @@ def make_plan(request: Request, setup: Setup, loaded: Loaded | None = None) -> P
         most_cached=setup.most_cached,
     )
     cache_size = loaded.decoder.engine.cache_size if loaded else setup.flags.cache_size
-    if task.may_evict_prompt and 2 * task.cache_tokens <= (cache_size or 0):
+    if task.may_slide and 2 * task.cache_tokens <= (cache_size or 0):
         task = replace(task, keeps_prompt=True)
     if cache_size and task.cache_tokens > cache_size:
         raise LabError(

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from decoding.decoder import Decoder
+from decoding.engine import Limits
 from decoding.protocol import REWIND_TOKENS, UNLIMITED, LabError, Variant
 from decoding_lab.backends.generation import Generation
 from decoding_lab.backends.planning import encode_request, make_plan
@@ -18,6 +19,8 @@ from models.positions import Window
 from models.quiet import silence_libraries
 
 CACHE_SHARE_OF_FREE_MEMORY = 0.7
+# Finished requests may fill a budget that was asked for, but not one that is merely what was free.
+KEPT_SHARE_OF_CACHE, LEAST_KEPT_TOKENS = 0.25, 8192
 MOST_AUTO_STRETCH = 8  # times the trained length
 
 
@@ -158,5 +161,9 @@ class Setup:
             "device": self.hardware.device,
         }
         draft_runner = draft.runner if draft else None
-        decoder = Decoder(target.runner, draft_runner, cache_size, self.flags.max_batch_size)
+        kept = self.flags.cache_size or max(
+            int(cache_size * KEPT_SHARE_OF_CACHE), LEAST_KEPT_TOKENS
+        )
+        limits = Limits(cache_size, kept, self.flags.max_batch_size)
+        decoder = Decoder(target.runner, draft_runner, limits)
         return Loaded(self, target, draft, decoder, description)

@@ -35,7 +35,14 @@ class PlainContext:
         return self.cache is not None and self.runner.can_rewind
 
     def copy(self, source: Context, length: int) -> None:
-        self.tokens, self.cache = source.tokens[:], copy.deepcopy(cast(PlainContext, source).cache)
+        self._continue(source, copy.deepcopy(cast(PlainContext, source).cache), length)
+
+    def take(self, source: Context, length: int) -> None:
+        self._continue(source, cast(PlainContext, source).cache, length)
+        source.close()
+
+    def _continue(self, source: Context, cache: DynamicCache | None, length: int) -> None:
+        self.tokens, self.cache = source.tokens[:], cache
         if length < len(self.tokens):
             self.rewind(length)
 
