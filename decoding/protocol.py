@@ -19,6 +19,11 @@ class LabError(Exception):
     """Something that cannot be done as asked. The message names the cause and the remedy."""
 
 
+def in_brief(cause: object) -> str:
+    """What a library or a server said, as one line of a message."""
+    return " ".join(str(cause).split())[:400]
+
+
 @dataclass(frozen=True)
 class Variant:
     """What, beside its tokens, decides a context's cache."""

@@ -8,7 +8,7 @@ from typing import Any
 from decoding.protocol import LabError
 from decoding_lab.lab import Lab, backend_of
 from decoding_lab.records import Message
-from decoding_lab.settings import Request
+from decoding_lab.request import Request
 from decoding_lab.validation import parse
 
 MANY_CHARACTERS_A_TOKEN = 6

@@ -25,6 +25,10 @@ def first_difference(record: Record, reference: Record) -> int | None:
     return next((index for index, (ours, theirs) in enumerate(pairs) if ours != theirs), None)
 
 
+def gigabytes(size: float) -> str:
+    return f"{size / 1e9:.2f} GB"
+
+
 def model_name(model: dict[str, Any]) -> str:
     return str(model.get("lora_model") or model["base_model"])
 

@@ -14,7 +14,7 @@ import torch
 from decoding.protocol import LabError
 from decoding_lab.backends.protocol import Unavailable
 from decoding_lab.backends.setup import Setup
-from decoding_lab.lab import Lab, backend_of, lab_parts, load_lab
+from decoding_lab.lab import Lab, backend_of, built_in, load_lab
 from decoding_lab.model_settings import ModelSettings
 
 GRACE_SECONDS = 20  # for running answers to end, before their model goes
@@ -54,13 +54,13 @@ class Host:
     def check(self, flags: ModelSettings) -> Setup:
         """Whether `flags` could load, in the room that the current model would leave."""
         lab = self._lab
-        return Setup(flags, reclaimable_bytes=lab_parts(lab)[0].weight_bytes if lab else 0)
+        return Setup(flags, reclaimable_bytes=built_in(lab).setup.weight_bytes if lab else 0)
 
     def replace(self, setup: Setup, report: Callable[[str], None]) -> dict[str, Any]:
         """Serve `setup` from now on, and describe it. After a failure the old model serves."""
         if not self._loading.acquire(blocking=False):
             raise Unavailable("Another model is loading. Wait until that is done.")
-        old = lab_parts(self._lab)[0] if self._lab else None
+        old = built_in(self._lab).setup if self._lab else None
         try:
             if setup.weight_bytes * HEADROOM > setup.hardware.free_bytes():
                 self._swap(None, report)

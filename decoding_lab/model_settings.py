@@ -129,6 +129,10 @@ class ModelSettings(Definitions):
     def is_built_in(self) -> bool:
         return not (self.use_vllm or self.vllm_url)
 
+    def describe(self, **resolved: Any) -> dict[str, Any]:
+        """A record's `model`."""
+        return {**self.model_dump(), "draft_base_model": self.draft, **resolved}
+
     def with_absolute_paths(self) -> Self:
         """For a process that has another working folder."""
         named = {name: getattr(self, name) for name in LOCATIONS}

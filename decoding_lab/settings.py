@@ -1,13 +1,10 @@
 """The request settings. Flags, file columns and the page's controls all derive from these."""
 
-from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, StringConstraints, model_validator
+from pydantic import BeforeValidator, Field, StringConstraints
 
 from decoding.draft_length import LONGEST_DRAFT
-from decoding.protocol import LabError
-from decoding_lab.records import Message, Record, blank_record
 from decoding_lab.validation import Definitions, from_json_text
 
 LONGEST_TEXT = 2_000_000
@@ -168,82 +165,3 @@ def group_of(name: str) -> str:
     extra = Settings.model_fields[name].json_schema_extra
     assert isinstance(extra, dict)
     return str(extra["group"])
-
-
-def _plain_messages(value: Any) -> Any:
-    """OpenAI's shape also allows a `developer` role, and content as a list of text parts."""
-
-    def plain(message: Any) -> Any:
-        if not isinstance(message, dict):
-            return message
-        content = message.get("content")
-        if isinstance(content, list):
-            if not all(
-                isinstance(part, dict) and isinstance(part.get("text"), str) for part in content
-            ):
-                raise ValueError("Content may hold only text parts")
-            message = {**message, "content": "".join(part["text"] for part in content)}
-        return {**message, "role": "system"} if message.get("role") == "developer" else message
-
-    value = from_json_text(value)
-    return list(map(plain, value)) if isinstance(value, list) else value
-
-
-class Request(Settings):
-    prompt: Text | None = None
-    messages: Annotated[list[Message] | None, BeforeValidator(_plain_messages)] = None
-
-    @model_validator(mode="after")
-    def _asks_one_thing(self) -> Self:
-        if self.messages is None:
-            if not (self.prompt or "").strip():
-                raise ValueError("The prompt is empty. Give the model something to answer.")
-            return self
-        if self.prompt is not None:
-            raise ValueError("Give a prompt or messages, not both.")
-        roles = [message["role"] for message in self.messages]
-        if not any(m["content"].strip() for m in self.messages if m["role"] == "user"):
-            raise ValueError("messages has no user message with text. Add one.")
-        if "system" in roles[1:]:
-            raise ValueError("A system message may only come first in messages.")
-        if roles[0] == "system" and self.system_prompt is not None:
-            raise ValueError("Give a system message or system_prompt, not both.")
-        if sum(len(message["content"]) for message in self.messages) > LONGEST_TEXT:
-            raise ValueError(f"messages has more than {LONGEST_TEXT:,} characters. Shorten it.")
-        return self
-
-    def with_defaults(self, defaults: Mapping[str, Any]) -> Self:
-        unset = {name: value for name, value in defaults.items() if getattr(self, name) is None}
-        return self.model_copy(update=unset)
-
-    def conversation(self) -> tuple[str | None, list[Any]]:
-        """The system prompt and the turns, once `with_prompt` is resolved."""
-        system, turns = self.system_prompt, list(self.messages or [])
-        if not self.with_prompt and (system or turns):
-            name = "system_prompt" if system else "messages"
-            raise LabError(
-                f"{name} needs a chat, and this is a raw completion. Turn with_prompt on."
-            )
-        if turns and turns[0]["role"] == "system":
-            system = turns.pop(0)["content"]
-        return system, turns or [{"role": "user", "content": self.prompt}]
-
-
-def opening_record(request: Request, model: Mapping[str, Any], warnings: Sequence[str]) -> Record:
-    settings = request.model_dump(mode="json", exclude={"prompt", "messages"})
-    record = blank_record(dict(model), settings)
-    if request.messages is not None:
-        record["messages"] = request.messages
-    else:
-        record["prompt"] = request.prompt or ""
-    record["warnings"] = list(warnings)
-    return record
-
-
-def overlay(shared: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
-    """`own` overrides `shared`, and so does its system message."""
-    messages = own.get("messages")
-    opening = messages[0] if isinstance(messages, list) and messages else None
-    if isinstance(opening, dict) and opening.get("role") in ("system", "developer"):
-        return {**shared, "system_prompt": None, **own}
-    return {**shared, **own}

@@ -60,10 +60,8 @@ def describe(error: ValidationError, names: Iterable[str] = ()) -> str:
     return f"{place} cannot be {given}: {message[0].lower()}{message[1:]}."
 
 
-def explain(error: Exception) -> tuple[str, bool]:
-    """A message for any error, and whether the error is one that we meant to raise."""
-    is_ours = isinstance(error, LabError)
-    return str(error) if is_ours else f"{type(error).__name__}: {error}", is_ours
+def message_of(error: Exception) -> str:
+    return str(error) if isinstance(error, LabError) else f"{type(error).__name__}: {error}"
 
 
 def parse(group: type[Group], values: Mapping[str, Any]) -> Group:

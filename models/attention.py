@@ -67,7 +67,7 @@ def add_attention(
     """Add the steps of one layer. `parts` are its query, sink query, key and value rows."""
     query, sink_query, key, value = parts
     rows, heads = len(query), query.shape[1] // layout.head_dim
-    shape = {"head_dim": layout.head_dim, "dtype": layout.dtype}
+    shape: dict[str, Any] = {"head_dim": layout.head_dim, "dtype": layout.dtype}
     where = (rows, places, layer, layout.heads)
     program.add(store, rows * layout.heads, key, value, key.stride(0), *where, **shape)
     program.add(

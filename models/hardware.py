@@ -57,6 +57,13 @@ class Hardware:
     def free_bytes(self) -> int:
         return sum(self.free_gpu_bytes().values()) if self.gpus else free_host_bytes()
 
+    def check_room(self, needed: int, reclaimable: int) -> None:
+        if needed > (free := self.free_bytes() + reclaimable):
+            raise LabError(
+                f"The weights need about {needed / 1e9:.1f} GB of memory on {self.device}, and "
+                f"{free / 1e9:.1f} GB is free. Choose a smaller model, dtype int8 or load_in_4bit."
+            )
+
     def fastest_float(self) -> torch.dtype:
         """For torch's own operators. The CPU kernels are fastest in bfloat16 on any CPU."""
         if self.kind == "cuda":

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from huggingface_hub import constants, errors, hf_hub_download
 
-from decoding.protocol import LabError
+from decoding.protocol import LabError, in_brief
 
 
 def _explain(name: str, filename: str, error: Exception) -> str:
@@ -71,7 +71,7 @@ def reading(what: str) -> Iterator[None]:
     except LabError:
         raise
     except Exception as error:
-        detail = " ".join(str(error).split())[:400] or type(error).__name__
+        detail = in_brief(error) or type(error).__name__
         if "trust_remote_code" in str(error):
             detail = "it needs its own code. If you trust that, pass --trust_remote_code."
         raise LabError(f"Could not load {what}: {detail}") from error

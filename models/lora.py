@@ -9,7 +9,7 @@ from peft.tuners import lora
 from torch import nn
 from transformers import PreTrainedModel
 
-from decoding.protocol import LabError
+from decoding.protocol import LabError, in_brief
 
 ADAPTER = "default"
 LORA_KEYS = (".lora_A.", ".lora_B.", ".lora_embedding_")
@@ -67,7 +67,7 @@ def attach_adapter(model: PreTrainedModel, name: str) -> bool:
             name, ADAPTER, torch_device="cpu", strict_adapter_check="error"
         )
     except (RuntimeError, ValueError) as error:
-        detail = " ".join(str(error).split())[:240]
+        detail = in_brief(error)
         trained_on = config.base_model_name_or_path or "another model"
         raise LabError(
             f"The adapter {name} does not fit this model: it names {trained_on} as its base. "

@@ -26,14 +26,19 @@ def lab(base, draft):
     return Lab(base_model=base, draft_base_model=draft, dtype="float32", only_cpu=True)
 
 
+@pytest.fixture(scope="session")
+def tiny_flags(base, draft):
+    flags = ["--base_model", base, "--draft-base-model", draft, "--dtype", "float32"]
+    return [*flags, *(f"--{name}={value}" for name, value in SHORT.items())]
+
+
 @pytest.fixture
-def command(base, draft, capsys, tmp_path, monkeypatch):
+def command(tiny_flags, capsys, tmp_path, monkeypatch):
     """Runs the command line in an empty folder: (status, stdout, stderr)."""
     monkeypatch.chdir(tmp_path)
 
     def call(*arguments):
-        flags = ["--base_model", base, "--draft-base-model", draft, "--dtype", "float32"]
-        status = run([*arguments, *flags, *(f"--{name}={value}" for name, value in SHORT.items())])
+        status = run([*arguments, *tiny_flags])
         return status, *capsys.readouterr()
 
     return call

@@ -10,7 +10,7 @@ from scipy.special import log_softmax
 
 from decoding.protocol import Extension, Variant
 from decoding_lab import Lab
-from decoding_lab.lab import lab_parts
+from decoding_lab.lab import built_in
 from tests.oracles import our_logits, runner_of
 
 TOKENS = 480
@@ -47,13 +47,14 @@ def main(text):
     exact = None
     for flags in ({"dtype": "bfloat16"}, {"dtype": "int8"}, {"cache_8bit": True}):
         lab = Lab(draft_base_model=None, **flags)
-        setup, loaded = lab_parts(lab)
+        backend = built_in(lab)
+        setup = backend.setup
         tokens = setup.target.tokenizer.encode(text[: 20 * TOKENS])[:TOKENS]
         logprobs = log_softmax(our_logits(lab, tokens, [TOKENS // 2] * 2), axis=-1)
         exact = logprobs if exact is None else exact
         divergence = (np.exp(exact) * (exact - logprobs)).sum(axis=-1).mean()
         print(
-            flags, f"mean KL {divergence:.5f}, {loaded.target.kv_token_bytes} bytes of KV a token"
+            flags, f"mean KL {divergence:.5f}, {backend.target.kv_token_bytes} bytes of KV a token"
         )
         if "dtype" in flags:
             print("  ms a pass:", pass_milliseconds(runner_of(lab), [1, 2, 4, 5, 6, 8, 12]))

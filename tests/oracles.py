@@ -5,7 +5,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from decoding.protocol import Extension, Variant
-from decoding_lab.lab import lab_parts
+from decoding_lab.lab import built_in
 
 
 def load_reference(folder, **options):
@@ -38,11 +38,11 @@ def reference_greedy(model, tokens, count, **options):
 
 
 def runner_of(lab):
-    return lab_parts(lab)[1].target.runner
+    return built_in(lab).target.runner
 
 
 def engine_of(lab):
-    return lab_parts(lab)[1].decoder.engine
+    return built_in(lab).engine
 
 
 def our_logits(lab, tokens, widths=None, lora_scale=1.0, alpha=1.0):

@@ -12,7 +12,6 @@ from decoding_lab import Lab
 from decoding_lab.access import Access
 from decoding_lab.host import Host
 from decoding_lab.serving import Address, launch
-from tests.oracles import runner_of
 
 os.environ["GRADIO_ANALYTICS_ENABLED"] = "False"
 PRIVATE = Access(is_public=False)
@@ -52,19 +51,3 @@ def serve(flags, access=PRIVATE):
 def lab_of(server):
     with server.host.borrow() as lab:
         return lab
-
-
-def slow_down(lab, monkeypatch, seconds=0.03, fail_after=None):
-    """Returns a list that grows with each pass of the target."""
-    runner, passes = runner_of(lab), []
-    run = runner.run
-
-    def slow(extensions):
-        passes.append(len(extensions))
-        if fail_after is not None and len(passes) > fail_after:
-            raise MemoryError("no room")
-        time.sleep(seconds)
-        return run(extensions)
-
-    monkeypatch.setattr(runner, "run", slow)
-    return passes

@@ -18,7 +18,8 @@ from decoding_lab.api import completions
 from tests.conftest import MODES
 from tests.load import run_load
 from tests.oracles import engine_of
-from tests.serving import lab_of, serve, slow_down, wait_until
+from tests.passes import slow_down
+from tests.serving import lab_of, serve, wait_until
 from tests.tiny import spell
 
 MESSAGES = [{"role": "user", "content": "Why?"}]

@@ -8,7 +8,8 @@ import torch
 from huggingface_hub import errors
 
 from decoding_lab import Lab, LabError
-from models import hardware, hub, loading
+from decoding_lab.backends.setup import Setup
+from models import hardware, hub
 from tests.tiny import make_model, make_tokenizer
 
 USER = {"role": "user", "content": "Hi"}
@@ -78,7 +79,7 @@ def test_a_bad_lane_is_named_before_any_runs(lab):
     ],
 )
 def test_bad_flags_are_refused_before_any_weights_load(base, flags, message, monkeypatch):
-    monkeypatch.delattr(loading.Loader, "load")
+    monkeypatch.delattr(Setup, "load")
     with pytest.raises(LabError, match=message):
         Lab(**{"base_model": base, **flags})
 

@@ -177,11 +177,9 @@ def test_a_run_that_was_cut_off_resumes(command, monkeypatch, failure):
     assert f"after {before} from before" in errors
 
 
-def test_kill_9_loses_and_doubles_nothing(base, draft, command):
+def test_kill_9_loses_and_doubles_nothing(tiny_flags, command):
     save(MIXED * 15)
-    flags = ["--base_model", base, "--draft_base_model", draft, "--dtype", "float32"]
-    flags += [f"--{name}={value}" for name, value in SHORT.items()]
-    line = [sys.executable, "-m", "decoding_lab", *ARGUMENTS, *flags, "--max_batch_size", "1"]
+    line = [sys.executable, "-m", "decoding_lab", *ARGUMENTS, *tiny_flags, "--max_batch_size", "1"]
     with subprocess.Popen(line) as process:
         wait_until(lambda: os.path.exists("out.jsonl") and os.path.getsize("out.jsonl") > 9000, 120)
         process.send_signal(signal.SIGKILL)

@@ -5,10 +5,10 @@ import sys
 
 import pytest
 
+from decoding_lab.backends.setup import Setup
 from decoding_lab.cli import run
 from decoding_lab.cli.compare import parse_lane
 from decoding_lab.cli.terminal import inert
-from models.loading import Loader
 from tests.conftest import SHORT
 
 
@@ -79,7 +79,7 @@ def test_a_lanes_values_may_hold_commas():
 def test_a_mistake_exits_2_with_one_line_before_weights_load(
     command, monkeypatch, arguments, message
 ):
-    monkeypatch.delattr(Loader, "load")
+    monkeypatch.delattr(Setup, "load")
     status, output, errors = command(*arguments)
     assert (status, output, errors.count("\n")) == (2, "", 1)
     assert message in errors

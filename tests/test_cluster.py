@@ -7,18 +7,15 @@ import sys
 
 import psutil
 
-from tests.conftest import SHORT
 from tests.serving import wait_until
 from tests.test_bulk import ARGUMENTS, MIXED, save, tokens
 
 
-def test_a_worker_is_killed_and_the_results_equal_one_process(base, draft, command, monkeypatch):
+def test_a_worker_is_killed_and_the_results_equal_one_process(tiny_flags, command, monkeypatch):
     monkeypatch.setenv("RAY_worker_niceness", "0")  # or other tests would starve the workers
     save(MIXED * 8)
     command(*ARGUMENTS[:-1], "whole.jsonl")
-    flags = ["--base_model", base, "--draft_base_model", draft, "--dtype", "float32"]
-    flags += [f"--{name}={value}" for name, value in SHORT.items()]
-    flags += ["--ray_address", "local", "--ray_workers", "2", "--max_batch_size", "2"]
+    flags = [*tiny_flags, "--ray_address", "local", "--ray_workers", "2", "--max_batch_size", "2"]
     with subprocess.Popen([sys.executable, "-m", "decoding_lab", *ARGUMENTS, *flags]) as driver:
         try:
             wait_until(lambda: os.path.exists("out.jsonl") and os.path.getsize("out.jsonl"), 120)

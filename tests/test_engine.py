@@ -7,10 +7,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from decoding_lab import Lab
-from decoding_lab.lab import backend_of, last
-from decoding_lab.settings import Request
+from decoding_lab.lab import backend_of
+from decoding_lab.request import Request
+from decoding_lab.streams import last
 from tests.conftest import GUIDED, MODES
-from tests.oracles import engine_of, our_logits, runner_of
+from tests.oracles import engine_of, our_logits
+from tests.passes import run_together, watch_passes
 
 ENDLESS = {"ignore_eos": True, "max_new_tokens": 40, "seed": 1}
 REQUESTS = [
@@ -23,26 +25,6 @@ REQUESTS = [
     }
     for n, mode in enumerate([*MODES.values()] * 2)
 ]
-
-
-def watch_passes(lab, monkeypatch, check=lambda extensions: None):
-    runner, passes = runner_of(lab), []
-    run = runner.run
-
-    def watched(extensions):
-        passes.append(extensions)
-        check(extensions)
-        return run(extensions)
-
-    monkeypatch.setattr(runner, "run", watched)
-    return passes
-
-
-def run_together(lab, requests):
-    streams = [lab.stream(**request) for request in requests]
-    for stream in streams:
-        next(stream)
-    return [last(stream) for stream in streams]
 
 
 def test_answers_do_not_depend_on_the_batch(base, draft, either_backend, monkeypatch):

@@ -11,10 +11,10 @@ from decoding.protocol import Extension, Variant
 from decoding_lab import Lab, LabError
 from decoding_lab.chat import fit_history
 from decoding_lab.cli import run
-from decoding_lab.lab import lab_parts
+from decoding_lab.lab import built_in
 from tests.conftest import MODES
 from tests.oracles import engine_of, load_reference, our_logits, reference_logits, runner_of
-from tests.test_engine import run_together
+from tests.passes import run_together
 from tests.tiny import VOCAB_SIZE, make_tokenizer, save_model
 
 TOKENS = np.random.default_rng(0).integers(3, VOCAB_SIZE, 700).tolist()
@@ -171,7 +171,7 @@ def test_the_8_bit_cache_is_smaller_and_close(tmp_path, either_backend, architec
     labs = [Lab(base_model=folder, dtype="float32", cache_8bit=on) for on in (False, True)]
     exact, rounded = (log_softmax(our_logits(lab, TOKENS[:90], [50, 1, 39]), -1) for lab in labs)
     assert 1e-7 < (np.exp(exact) * (exact - rounded)).sum(-1).mean() < 0.01
-    full, small = (lab_parts(lab)[1].target.kv_token_bytes for lab in labs)
+    full, small = (built_in(lab).target.kv_token_bytes for lab in labs)
     assert small < full / 3
 
 

@@ -7,7 +7,7 @@ from decoding_lab import Lab
 from models.kernels.program import kernel_target
 from tests.conftest import MODES
 from tests.oracles import engine_of
-from tests.test_engine import run_together, watch_passes
+from tests.passes import run_together, watch_passes
 from tests.tiny import LETTERS, make_model, save_adapter, save_model
 
 SHORT = {"max_new_tokens": 8, "ignore_eos": True, "seed": 1, "temperature": 1}

@@ -25,10 +25,11 @@ from decoding_lab.model_settings import ModelSettings
 from decoding_lab.page import answers, catalog
 from decoding_lab.page.loading import chosen_flags
 from decoding_lab.page.markdown import render
-from decoding_lab.settings import Request
+from decoding_lab.request import Request
 from models.hardware import Hardware
 from tests.conftest import MODES
-from tests.serving import free_port, slow_down, wait_until
+from tests.passes import slow_down
+from tests.serving import free_port, wait_until
 from tests.tiny import save_model
 
 ROOT = Path(__file__).parents[1]

@@ -6,7 +6,7 @@ from starlette.responses import JSONResponse
 
 from decoding.protocol import LabError
 from decoding_lab.backends.protocol import Unavailable
-from decoding_lab.validation import explain
+from decoding_lab.validation import message_of
 
 RETRY_SECONDS = 2
 KINDS = {401: "authentication_error", 429: "rate_limit_error"}
@@ -23,7 +23,7 @@ def as_api_error(error: Exception, status: int) -> ApiError:
     """`status` is for an error that does not imply its own."""
     if isinstance(error, ApiError):
         return error
-    return ApiError(explain(error)[0], 503 if isinstance(error, Unavailable) else status)
+    return ApiError(message_of(error), 503 if isinstance(error, Unavailable) else status)
 
 
 def error_body(error: ApiError) -> dict[str, Any]:

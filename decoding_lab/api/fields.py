@@ -8,9 +8,9 @@ from typing import Any
 from pydantic import Field
 
 from decoding_lab.api.errors import ApiError
-from decoding_lab.backends.protocol import draw_seed
-from decoding_lab.bulk.questions import row_seed
-from decoding_lab.settings import Request, Settings, overlay
+from decoding_lab.request import Request, overlay
+from decoding_lab.seeds import derive_seed, draw_seed
+from decoding_lab.settings import Settings
 from decoding_lab.validation import Definitions, near_name, parse
 
 MOST_CHOICES = 16
@@ -127,7 +127,7 @@ def read_call(body: bytes, is_chat: bool, defaults: Mapping[str, Any]) -> Call:
     seed = draw_seed() if first.seed is None else first.seed
     trace = {"top_logprobs": max(first.top_logprobs, 1)} if wants_logprobs else {}
     choices = [
-        request.model_copy(update={**trace, "seed": row_seed(seed, number) if number else seed})
+        request.model_copy(update={**trace, "seed": derive_seed(seed, number) if number else seed})
         for request in requests
         for number in range(options.n)
     ]

@@ -15,7 +15,7 @@ from decoding_lab.api.completions import Completions
 from decoding_lab.api.errors import ApiError, as_api_error, error_response
 from decoding_lab.figures import model_name
 from decoding_lab.host import Host
-from decoding_lab.lab import lab_parts
+from decoding_lab.lab import built_in
 from models.zero_gpu import is_zero_gpu
 
 METHODS = ["GET", "POST", "PUT", "PATCH", "DELETE"]
@@ -83,7 +83,7 @@ class Api:
             with self._host.borrow() as lab:
                 load = {"answers": self._completions.answers}
                 if self._host.first_flags.is_built_in:
-                    load["cache_in_use"] = lab_parts(lab)[1].decoder.engine.cache_in_use
+                    load["cache_in_use"] = built_in(lab).engine.cache_in_use
         except LabError as error:
             return error_response(as_api_error(error, 503))
         return JSONResponse({"status": "ok", **({} if self._refusal(request) else load)})

@@ -5,11 +5,10 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any, Literal
 
 from decoding.protocol import LabError
-from decoding_lab.backends.protocol import draw_seed
-from decoding_lab.model_settings import ModelSettings
 from decoding_lab.records import Record
-from decoding_lab.settings import Request, opening_record
-from decoding_lab.validation import Definitions, explain
+from decoding_lab.request import Request, opening_record
+from decoding_lab.seeds import draw_seed
+from decoding_lab.validation import Definitions, message_of
 
 # These have the same name and meaning in vLLM.
 SAMPLING = (
@@ -27,10 +26,6 @@ def refuse_others(values: Definitions, honoured: Collection[str], flag: str) -> 
                 f"{name} cannot be used with {flag}, which does not offer {what}. "
                 f"Leave one of them out."
             )
-
-
-def describe_flags(flags: ModelSettings, **resolved: Any) -> dict[str, Any]:
-    return {**flags.model_dump(), "draft_base_model": flags.draft, **resolved}
 
 
 def resolve(request: Request, defaults: dict[str, Any]) -> Request:
@@ -93,5 +88,5 @@ class ExternalRun:
         if is_final:
             record["finish_reason"] = self._reason
             if self.error:
-                record["error"] = explain(self.error)[0]
+                record["error"] = message_of(self.error)
         return record

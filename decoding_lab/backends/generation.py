@@ -7,8 +7,8 @@ from decoding.decoder import Decoder
 from decoding_lab.backends.planning import Plan
 from decoding_lab.backends.text_stream import TextStream, TokenNames
 from decoding_lab.records import Candidate, Record, Stats, Token
-from decoding_lab.settings import opening_record
-from decoding_lab.validation import explain
+from decoding_lab.request import opening_record
+from decoding_lab.validation import message_of
 from models.checkpoint import Checkpoint
 
 
@@ -60,7 +60,7 @@ class Generation:
             record["tokens"] = self._tokens[:]
         if is_final and (error := self.job.error):
             record["finish_reason"] = "error"
-            record["error"] = explain(error)[0]
+            record["error"] = message_of(error)
         elif is_final:
             record["finish_reason"] = answer.finish_reason or "cancelled"
         return record

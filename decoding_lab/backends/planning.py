@@ -8,12 +8,14 @@ from typing import TYPE_CHECKING, Any
 from decoding.protocol import LabError
 from decoding.sampling import Sampling
 from decoding.task import Guidance, Speculation, Task
-from decoding_lab.backends.protocol import draw_seed
-from decoding_lab.settings import TUNED_BY, Request, Settings
+from decoding_lab.backends.idle import idle_settings
+from decoding_lab.request import Request
+from decoding_lab.seeds import draw_seed
 from models.prompts import encode_chat, encode_text
 
 if TYPE_CHECKING:
-    from decoding_lab.backends.setup import Loaded, Setup
+    from decoding_lab.backends.built_in import BuiltIn
+    from decoding_lab.backends.setup import Setup
 
 
 @dataclass(frozen=True)
@@ -23,12 +25,12 @@ class Plan:
     warnings: list[str]
 
 
-def make_plan(request: Request, setup: Setup, loaded: Loaded | None = None) -> Plan:
-    """Without `loaded`, checks all that can be known before the weights load."""
+def make_plan(request: Request, setup: Setup, backend: BuiltIn | None = None) -> Plan:
+    """Without `backend`, checks all that can be known before the weights load."""
     defaults = setup.defaults(request)
-    warnings = _idle_settings(request, defaults)
+    warnings = idle_settings(request, defaults)
     request = request.with_defaults({**defaults, "seed": draw_seed()})
-    _check_models(request, setup, loaded)
+    _check_models(request, setup, backend)
 
     prompt, guidance = encode_request(request, setup.target.tokenizer)
     longest = _check_length("prompt", len(prompt), setup)
@@ -57,7 +59,7 @@ def make_plan(request: Request, setup: Setup, loaded: Loaded | None = None) -> P
         request.top_logprobs,
         most_cached=setup.most_cached,
     )
-    cache_size = loaded.decoder.engine.cache_size if loaded else setup.flags.cache_size
+    cache_size = backend.engine.cache_size if backend else setup.flags.cache_size
     if task.may_slide and 2 * task.cache_tokens <= (cache_size or 0):
         task = replace(task, keeps_prompt=True)
     if cache_size and task.cache_tokens > cache_size:
@@ -82,36 +84,7 @@ def _sampling(request: Request, tokenizer: Any) -> Sampling:
     return Sampling(**settings)
 
 
-def _idle_settings(request: Request, defaults: dict[str, Any]) -> list[str]:
-    """A warning for each setting that was changed but can have no effect."""
-    speculation = ["drafter", "draft_k", "draft_schedule", "verification", "draft_lora_scale"]
-    idle = []
-    if request.guidance_scale == 1 and request.negative_prompt:
-        idle.append((["negative_prompt"], "at guidance_scale 1. Try a scale of 1.5"))
-    if request.temperature == 0:
-        idle.append((["typical_p", "mirostat_tau", "xtc_probability"], "at temperature 0"))
-    for switch, names in TUNED_BY.items():
-        if not getattr(request, switch):
-            idle.append((list(names), f"without {switch}"))
-    if not request.speculative_sampling:
-        idle.append((speculation, "without speculative_sampling"))
-    elif request.draft_k > 0:
-        idle.append((["draft_schedule"], "with a fixed draft_k"))
-    if request.speculative_sampling and request.drafter == "lookup":
-        idle.append((["draft_lora_scale"], "with the lookup drafter"))
-    warnings = [
-        f"{name} has no effect {reason}."
-        for names, reason in idle
-        for name in names
-        if getattr(request, name) not in (Settings.model_fields[name].default, defaults.get(name))
-    ]
-    follows_clock = request.draft_schedule == "cost" and request.draft_k <= 0
-    if request.speculative_sampling and request.verification == "rejection" and follows_clock:
-        warnings.append("Under rejection, the cost schedule makes the text depend on the clock.")
-    return warnings
-
-
-def _check_models(request: Request, setup: Setup, loaded: Loaded | None) -> None:
+def _check_models(request: Request, setup: Setup, backend: BuiltIn | None) -> None:
     flags = setup.flags
     vocab_size = setup.target.vocab_size
     for name in ("logit_bias", "prefix_token_ids"):
@@ -122,8 +95,8 @@ def _check_models(request: Request, setup: Setup, loaded: Loaded | None) -> None
             "drafter model needs a draft. Load one with draft_base_model, or use lookup."
         )
     for name, flag, model in (
-        ("lora_scale", "lora_model", loaded and loaded.target),
-        ("draft_lora_scale", "draft_lora_model", loaded and loaded.draft),
+        ("lora_scale", "lora_model", backend and backend.target),
+        ("draft_lora_scale", "draft_lora_model", backend and backend.draft),
     ):
         if getattr(request, name) != 1 and not getattr(flags, flag):
             raise LabError(f"{name} needs an adapter. Load one with {flag}.")
@@ -132,7 +105,7 @@ def _check_models(request: Request, setup: Setup, loaded: Loaded | None) -> None
                 f"{name} must be 1: the adapter {getattr(flags, flag)} replaces whole modules, "
                 "or is not a plain LoRA, so it cannot be scaled."
             )
-    if request.speculative_sampling and loaded and not loaded.target.runner.can_rewind:
+    if request.speculative_sampling and backend and not backend.target.runner.can_rewind:
         raise LabError(
             f"speculative_sampling cannot be exact on {flags.base_model}: a "
             f"{setup.target.config.model_type} model's state cannot roll back. Turn it off."

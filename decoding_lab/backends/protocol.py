@@ -1,21 +1,16 @@
 """All that `Lab` knows of a back end."""
 
-import secrets
 from collections.abc import Callable
 from typing import Any, Protocol
 
 from decoding.protocol import LabError
 from decoding_lab.model_settings import ModelSettings
 from decoding_lab.records import Record
-from decoding_lab.settings import Request
+from decoding_lab.request import Request
 
 
 class Unavailable(LabError):
     """Not now, but the same request may succeed later."""
-
-
-def draw_seed() -> int:
-    return secrets.randbelow(2**31)
 
 
 class Run(Protocol):

@@ -10,12 +10,12 @@ import httpx
 import tenacity
 from httpx_sse import EventSource
 
-from decoding.protocol import LabError
+from decoding.protocol import LabError, in_brief
 from decoding_lab.backends import external
 from decoding_lab.backends.external import ExternalRun
 from decoding_lab.backends.protocol import Run, Unavailable
 from decoding_lab.model_settings import ModelSettings
-from decoding_lab.settings import Request
+from decoding_lab.request import Request
 
 FLAGS = {"vllm_url", "vllm_timeout", "base_model", "lora_model", "max_batch_size"}
 ATTEMPTS, FIRST_PAUSE_SECONDS, CONNECT_SECONDS = 5, 0.5, 10
@@ -28,7 +28,7 @@ LLAMA_CPP_ORDER = ["penalties", "temperature", "top_k", "top_p", "min_p"]
 def _raise_for_status(response: httpx.Response, url: str) -> None:
     if response.is_success:
         return
-    detail = " ".join(response.read().decode(errors="replace").split())[:300]
+    detail = in_brief(response.read().decode(errors="replace"))
     hint = " Put its key in VLLM_API_KEY." if response.status_code == 401 else ""
     kind = Unavailable if response.status_code in PASSING_STATUSES else LabError
     raise kind(f"{url} answered {response.status_code}: {detail}{hint}")
@@ -82,7 +82,7 @@ class Remote:
         if missing := [name for name in (base, flags.lora_model) if name and name not in served]:
             raise LabError(f"{self._url} does not serve {missing[0]}, only {', '.join(served)}.")
         self._served = served[flags.lora_model or base]
-        self.description = external.describe_flags(flags, base_model=base, device=self._url)
+        self.description = flags.describe(base_model=base, device=self._url)
         return self
 
     def measure(self, request: Request) -> None:
@@ -164,7 +164,7 @@ class Remote:
 
     def _take(self, run: ExternalRun, event: dict[str, Any]) -> str | None:
         if "error" in event:
-            raise LabError(f"{self._url} failed: {json.dumps(event['error'])[:300]}")
+            raise LabError(f"{self._url} failed: {in_brief(json.dumps(event['error']))}")
         if usage := event.get("usage"):
             run.counts = {
                 "prompt_tokens": usage["prompt_tokens"],

@@ -1,61 +1,25 @@
-"""From model flags to loaded models, in two stages, so that mistakes show before weights load."""
+"""What the model flags ask of the built-in engine, checked before any weights load."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, Literal
 
-from decoding.decoder import Decoder
-from decoding.engine import Limits
-from decoding.protocol import REWIND_TOKENS, UNLIMITED, LabError, Variant
-from decoding_lab.backends.generation import Generation
-from decoding_lab.backends.planning import encode_request, make_plan
-from decoding_lab.backends.protocol import Run, Unavailable
+from decoding.protocol import UNLIMITED, LabError, Variant
+from decoding_lab.backends.built_in import BuiltIn
+from decoding_lab.backends.planning import make_plan
 from decoding_lab.model_settings import ModelSettings
-from decoding_lab.settings import Request
+from decoding_lab.request import Request
 from models.checkpoint import Checkpoint, ModelSpec
 from models.hardware import Hardware
-from models.loading import LoadedModel, Loader, check_memory
+from models.loading import load_model
 from models.positions import Window
 from models.quiet import silence_libraries
+from models.recipe import Recipe
 
-CACHE_SHARE_OF_FREE_MEMORY = 0.7
-# Finished requests may fill a budget that was asked for, but not one that is merely what was free.
-KEPT_SHARE_OF_CACHE, LEAST_KEPT_TOKENS = 0.25, 8192
 MOST_AUTO_STRETCH = 8  # times the trained length
 
 
 def _bits(eight: bool, four: bool) -> Literal[4, 8] | None:
     return 8 if eight else 4 if four else None
-
-
-@dataclass(frozen=True)
-class Loaded:
-    """The built-in engine as a back end."""
-
-    setup: "Setup"
-    target: LoadedModel
-    draft: LoadedModel | None
-    decoder: Decoder
-    description: dict[str, Any]  # the model flags as resolved
-
-    def plan(self, request: Request, starts_warm: bool = False) -> Callable[[], Run]:
-        plan = make_plan(request, self.setup, self)
-        plan = replace(plan, task=replace(plan.task, starts_warm=starts_warm))
-        return lambda: Generation(plan, self.setup.target, self.decoder, self.description)
-
-    def measure(self, request: Request) -> tuple[int, int]:
-        request = request.with_defaults(self.setup.defaults(request))
-        prompt, guidance = encode_request(request, self.setup.target.tokenizer)
-        lengths = [len(prompt), len(guidance.negative_prompt)] if guidance else [len(prompt)]
-        budget = self.decoder.engine.cache_size // len(lengths)
-        limit = self.setup.context_limit(self.setup.target)
-        return max(lengths), limit if self.setup.most_cached <= budget else min(limit, budget)
-
-    def advance(self) -> None:
-        self.decoder.engine.advance()
-
-    def close(self, reason: str) -> None:
-        self.decoder.engine.close(Unavailable(reason))
 
 
 class Setup:
@@ -88,11 +52,11 @@ class Setup:
         self.draft = Checkpoint(self._draft_spec(flags.draft)) if flags.draft else None
         if self.draft:
             self.draft.check_drafts_for(self.target)
-        self._loaders = [Loader(c, self.hardware) for c in (self.target, self.draft) if c]
+        self._recipes = [Recipe(c, self.hardware) for c in (self.target, self.draft) if c]
         for checkpoint in filter(None, (self.target, self.draft)):
             self._check_window(checkpoint)
-        self.weight_bytes = sum(loader.expected_bytes for loader in self._loaders)
-        check_memory(self.weight_bytes, reclaimable_bytes, self.hardware)
+        self.weight_bytes = sum(recipe.weight_bytes for recipe in self._recipes)
+        self.hardware.check_room(self.weight_bytes, reclaimable_bytes)
 
     def _draft_spec(self, base: str) -> ModelSpec:
         flags = self.flags
@@ -109,19 +73,19 @@ class Setup:
         )
 
     def _check_window(self, checkpoint: Checkpoint) -> None:
-        if self.window and self.window.size > (reach := self._reach(checkpoint)):
+        if self.window and self.window.size > (reach := self.reach(checkpoint)):
             raise LabError(
                 f"start_size and recent_size come to {self.window.size:,} tokens, and the context "
                 f"of {checkpoint.spec.base} holds {reach:,}. Lower recent_size."
             )
 
-    def _reach(self, checkpoint: Checkpoint) -> int:
+    def reach(self, checkpoint: Checkpoint) -> int:
         """The most tokens that one token may attend to."""
         stretch = MOST_AUTO_STRETCH if self.flags.alpha == "auto" else self.flags.alpha
         return int(checkpoint.context_limit * (stretch if self.flags.use_ntk else 1))
 
     def context_limit(self, checkpoint: Checkpoint) -> int:
-        return UNLIMITED if self.window else self._reach(checkpoint)
+        return UNLIMITED if self.window else self.reach(checkpoint)
 
     def defaults(self, request: Request) -> dict[str, Any]:
         return {
@@ -137,33 +101,8 @@ class Setup:
         """For a request whose prompt and answer come to `length` tokens."""
         if self.flags.alpha != "auto":
             return Variant(lora_scale, self.flags.alpha)
-        seen = min(length, self.window.size if self.window else self._reach(checkpoint))
+        seen = min(length, self.window.size if self.window else self.reach(checkpoint))
         return Variant(lora_scale, max(2 * seen / checkpoint.context_limit - 1, 1.0))
 
-    def load(self) -> Loaded:
-        models = [loader.load() for loader in self._loaders]
-        target, draft = models[0], models[1] if self.draft else None
-        if draft and not draft.runner.can_rewind:
-            raise LabError(
-                f"{self.flags.draft} cannot be a draft: its recurrent state cannot roll back. "
-                "Choose a draft that uses attention alone."
-            )
-        token_bytes = max(sum(model.kv_token_bytes for model in models), 1)
-        affordable = int(self.hardware.free_bytes() * CACHE_SHARE_OF_FREE_MEMORY / token_bytes)
-        most_needed = 2 * self.flags.max_batch_size * (self._reach(self.target) + REWIND_TOKENS)
-        cache_size = self.flags.cache_size or min(affordable, most_needed)
-        description = {
-            **self.flags.model_dump(),
-            "dtype": target.dtype,
-            "draft_base_model": self.flags.draft,
-            "draft_dtype": draft and draft.dtype,
-            "cache_size": cache_size,
-            "device": self.hardware.device,
-        }
-        draft_runner = draft.runner if draft else None
-        kept = self.flags.cache_size or max(
-            int(cache_size * KEPT_SHARE_OF_CACHE), LEAST_KEPT_TOKENS
-        )
-        limits = Limits(cache_size, kept, self.flags.max_batch_size)
-        decoder = Decoder(target.runner, draft_runner, limits)
-        return Loaded(self, target, draft, decoder, description)
+    def load(self) -> BuiltIn:
+        return BuiltIn(self, *map(load_model, self._recipes))

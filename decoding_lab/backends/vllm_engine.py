@@ -16,7 +16,7 @@ from decoding_lab.backends.external import ExternalRun
 from decoding_lab.backends.planning import encode_request
 from decoding_lab.backends.protocol import Run, Unavailable
 from decoding_lab.model_settings import ModelSettings
-from decoding_lab.settings import Request
+from decoding_lab.request import Request
 
 FLAGS = {
     "use_vllm", "vllm_draft_k", "base_model", "lora_model", "tokenizer_path", "dtype", "gpus",
@@ -34,9 +34,7 @@ class Vllm:
         if flags.dtype == "int8":
             raise LabError("dtype int8 belongs to the built-in engine, and use_vllm lacks it.")
         self.flags = flags
-        self.description = external.describe_flags(
-            flags, draft_dtype=flags.draft and flags.dtype, device="vllm"
-        )
+        self.description = flags.describe(draft_dtype=flags.draft and flags.dtype, device="vllm")
         self._runs: dict[str, ExternalRun] = {}
         self._names = map(str, count())
         self._lock = threading.RLock()  # vLLM's engine is not for several threads

@@ -13,8 +13,8 @@ from decoding_lab.bench.contenders import Jobs, Throughput
 from decoding_lab.bench.peers import TransformersPeer
 from decoding_lab.bench.prompts import Prompt
 from decoding_lab.bench.run import BENCH_FORMAT
-from decoding_lab.lab import Lab, lab_parts
-from decoding_lab.settings import Request
+from decoding_lab.lab import Lab, built_in
+from decoding_lab.request import Request
 from decoding_lab.validation import parse
 
 GREEDY = {"temperature": 0, "repetition_penalty": 1, "ignore_eos": True}
@@ -30,25 +30,25 @@ class BatchLineup:
 
 
 def _ours(lab: Lab, requests: Sequence[Request], together: bool) -> Throughput:
-    loaded = lab_parts(lab)[1]
-    tokens, started, reading = 0, time.perf_counter(), loaded.decoder.prompt_seconds
+    backend = built_in(lab)
+    tokens, started, reading = 0, time.perf_counter(), backend.decoder.prompt_seconds
     for group in [requests] if together else [[request] for request in requests]:
-        loaded.decoder.engine.forget()
-        runs = [loaded.plan(request)() for request in group]
+        backend.engine.forget()
+        runs = [backend.plan(request)() for request in group]
         while not all(run.is_done for run in runs):
-            loaded.advance()
+            backend.advance()
         if error := next((run.error for run in runs if run.error), None):
             raise error
         tokens += sum(run.progress for run in runs)
     return Throughput(
-        tokens, time.perf_counter() - started, loaded.decoder.prompt_seconds - reading
+        tokens, time.perf_counter() - started, backend.decoder.prompt_seconds - reading
     )
 
 
 def run_batch_bench(
     lab: Lab, prompts: Sequence[Prompt], lineup: BatchLineup, progress: Callable[[str], None]
 ) -> dict[str, Any]:
-    setup, count = lab_parts(lab)[0], lineup.jobs
+    setup, count = built_in(lab).setup, lineup.jobs
     shortest = sorted((prompt.text for prompt in prompts), key=len)[:count]
     requests = []
     for job in range(count):

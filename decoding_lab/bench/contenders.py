@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from decoding.protocol import LabError
-from decoding_lab.lab import Lab, lab_parts
+from decoding_lab.lab import Lab, built_in
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ def modes(guidance: dict[str, Any], speculation: dict[str, Any]) -> dict[str, di
 
 def own_contender(lab: Lab, name: str, overrides: dict[str, Any], is_slow: bool) -> Contender:
     def run(request: dict[str, Any]) -> Timing:
-        lab_parts(lab)[1].decoder.engine.forget()  # peers start cold too
+        built_in(lab).engine.forget()  # peers start cold too
         record = lab.generate(**request)
         if "error" in record:
             raise LabError(f"{name} failed: {record['error']}")

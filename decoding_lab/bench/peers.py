@@ -12,7 +12,7 @@ from decoding.task import Task
 from decoding_lab.backends.planning import make_plan
 from decoding_lab.backends.setup import Setup
 from decoding_lab.bench.contenders import Timing
-from decoding_lab.settings import Request
+from decoding_lab.request import Request
 from decoding_lab.validation import parse
 from models import hub
 from models.checkpoint import Checkpoint

@@ -6,7 +6,6 @@ from pathlib import Path
 
 from decoding.protocol import LabError
 from decoding_lab.bulk.readers import read_file
-from decoding_lab.bulk.rows import prompt_field
 
 OWN_PROMPTS = Path(__file__).with_name("prompts.jsonl")
 
@@ -23,10 +22,7 @@ def read_prompts(path: Path, per_category: int) -> list[Prompt]:
     prompts = []
     seen: Counter[str] = Counter()
     for row in read_file(path):
-        turns = row.fields.get(prompt_field(row.fields, None) or "")
-        text = turns[0] if isinstance(turns, list) and turns else turns
-        if row.problem or not isinstance(text, str):
-            raise LabError(f"{path}, {row.place}: {row.problem or 'no prompt or turns.'}")
+        (text,) = row.texts(path, first=True)
         category = str(row.fields.get("category", "all"))
         seen[category] += 1
         if seen[category] <= per_category:

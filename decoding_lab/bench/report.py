@@ -8,9 +8,8 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from decoding_lab.figures import model_line
+from decoding_lab.figures import gigabytes, model_line
 
-GB = 1e9
 Spread = dict[str, float] | None
 
 
@@ -33,11 +32,16 @@ def _table(title: str, *columns: str) -> Table:
     return table
 
 
-def print_report(results: dict[str, Any]) -> None:
+def _open_report(results: dict[str, Any]) -> Console:
     console = Console(markup=False, highlight=False, emoji=False)
+    console.print(f"{model_line(results['model'])}\n{results['hardware']}\n")
+    return console
+
+
+def print_report(results: dict[str, Any]) -> None:
+    console = _open_report(results)
     summary, memory = results["summary"], results["memory"]
     rows = summary["contenders"]
-    console.print(f"{model_line(results['model'])}\n{results['hardware']}\n")
 
     headings = ("", "runs", "tokens/s", "x plain", "first token, s", "tokens a pass", "same text")
     speeds = _table("Decode speed: median (quartiles)", *headings)
@@ -69,14 +73,14 @@ def print_report(results: dict[str, Any]) -> None:
             pairs.add_row(name, str(ratio["count"] if ratio else 0), _with_spread(ratio, ".2f"))
         console.print(pairs)
     console.print(
-        f"Peak memory, loading included: {memory['peak_bytes'] / GB:.2f} GB, for "
-        f"{memory['weight_bytes'] / GB:.2f} GB of weights and "
-        f"{memory['kv_bytes'] / GB:.2f} GB of KV."
+        f"Peak memory, loading included: {gigabytes(memory['peak_bytes'])}, for "
+        f"{gigabytes(memory['weight_bytes'])} of weights and "
+        f"{gigabytes(memory['kv_bytes'])} of KV."
     )
     if share := summary["share_of_bandwidth"]:
         console.print(
             f"Plain decoding reads the weights at {share:.0%} of the "
-            f"{memory['bytes_per_second'] / GB:.1f} GB/s at which torch sums a tensor."
+            f"{gigabytes(memory['bytes_per_second'])}/s at which torch sums a tensor."
         )
 
 
@@ -100,8 +104,7 @@ def save_plot(results: dict[str, Any], path: Path) -> None:
 
 
 def print_throughput(results: dict[str, Any]) -> None:
-    console = Console(markup=False, highlight=False, emoji=False)
-    console.print(f"{model_line(results['model'])}\n{results['hardware']}\n")
+    console = _open_report(results)
     speeds = {
         name: (
             row["prompt_seconds"] and row["tokens"] / (row["seconds"] - row["prompt_seconds"]),

@@ -11,8 +11,8 @@ from decoding_lab.bench import machine
 from decoding_lab.bench.contenders import Contender, own_contender
 from decoding_lab.bench.peers import LlamaCppPeer, TransformersPeer
 from decoding_lab.bench.prompts import Prompt
-from decoding_lab.lab import Lab, lab_parts
-from decoding_lab.settings import Request
+from decoding_lab.lab import Lab, built_in
+from decoding_lab.request import Request
 from decoding_lab.validation import parse
 
 BENCH_FORMAT = 1
@@ -31,7 +31,7 @@ class Lineup:
 
 
 def _peers(lab: Lab, lineup: Lineup, context: int) -> list[Contender]:
-    setup, _ = lab_parts(lab)
+    setup = built_in(lab).setup
     peers = []
     if lineup.transformers:
         assists = any(s.get("speculative_sampling") for s in lineup.transformers.values())
@@ -59,12 +59,13 @@ def run_bench(
     repeats: int,
     progress: Callable[[str], None],
 ) -> dict[str, Any]:
-    setup, loaded = lab_parts(lab)
+    backend = built_in(lab)
+    setup = backend.setup
     device = lab.model["device"]
     contenders = [own_contender(lab, name, s, False) for name, s in lineup.own.items()]
     contenders += [own_contender(lab, name, s, True) for name, s in lineup.on_subset.items()]
     requests = [{**shared, **c.overrides, "prompt": p.text} for c in contenders for p in prompts]
-    tasks = [make_plan(parse(Request, request), setup, loaded).task for request in requests]
+    tasks = [make_plan(parse(Request, request), setup, backend).task for request in requests]
 
     progress("Warming up")
     cache_tokens, heaviest = max(
@@ -72,12 +73,11 @@ def run_bench(
         key=lambda pair: (pair[0], bool(pair[1].get("speculative_sampling"))),
     )
     lab.generate(**heaviest)
-    models = [model for model in (loaded.target, loaded.draft) if model]
     memory = {
         "peak_bytes": machine.peak_memory(device),  # before any peer has loaded
-        "weight_bytes": sum(model.weight_bytes for model in models),
-        "target_weight_bytes": loaded.target.weight_bytes,
-        "kv_bytes": cache_tokens * sum(model.kv_token_bytes for model in models),
+        "weight_bytes": setup.weight_bytes,
+        "target_weight_bytes": backend.target.weight_bytes,
+        "kv_bytes": cache_tokens * backend.kv_token_bytes,
     }
     contenders += _peers(lab, lineup, max(len(t.prompt) + t.max_tokens for t in tasks) + 64)
     for contender in contenders:

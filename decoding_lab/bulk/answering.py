@@ -10,7 +10,7 @@ from decoding_lab.bulk.passages import add_passages
 from decoding_lab.bulk.questions import Questions
 from decoding_lab.bulk.rows import Row, find_field
 from decoding_lab.records import Record, blank_record
-from decoding_lab.settings import Request
+from decoding_lab.request import Request
 from decoding_lab.validation import parse
 
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from itertools import islice
 from typing import Any
 
-from decoding.protocol import LabError
+from decoding.protocol import LabError, in_brief
 from decoding_lab.backends.protocol import Backend, Unavailable
 from decoding_lab.bulk.answering import Step, Steps, answer_rows
 from decoding_lab.bulk.questions import Questions
@@ -92,7 +92,7 @@ class Cluster:
             except TimeoutError:
                 finished = []
             except ray.exceptions.RayError as error:
-                raise Unavailable(f"Ray failed: {' '.join(str(error).split())[:300]}") from None
+                raise Unavailable(f"Ray failed: {in_brief(error)}") from None
             in_flight -= len(finished)
             yield Step(finished, in_flight)
 

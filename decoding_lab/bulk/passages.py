@@ -5,7 +5,8 @@ from typing import Any
 
 from decoding.protocol import LabError
 from decoding_lab.backends.protocol import Backend
-from decoding_lab.settings import LONGEST_TEXT, Request
+from decoding_lab.request import Request
+from decoding_lab.settings import LONGEST_TEXT
 
 
 def _passage(passage: Any) -> str:

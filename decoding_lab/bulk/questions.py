@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import lru_cache
-from hashlib import blake2b
 from typing import Any
 
 from decoding.protocol import LabError
@@ -11,15 +10,11 @@ from decoding_lab.bulk.rows import ID_FIELDS, Row, find_field, is_setting, plain
 from decoding_lab.bulk.source import Source
 from decoding_lab.model_settings import ModelSettings
 from decoding_lab.records import Record
-from decoding_lab.settings import Request, overlay
+from decoding_lab.request import Request, overlay
+from decoding_lab.seeds import derive_seed
 from decoding_lab.validation import near_name
 
 MISSPELLING_LIKENESS = 0.8
-
-
-def row_seed(seed: int, index: int) -> int:
-    """Small enough to survive any JSON reader."""
-    return int.from_bytes(blake2b(f"{seed} {index}".encode(), digest_size=6).digest(), "little")
 
 
 @lru_cache(maxsize=1024)
@@ -61,7 +56,7 @@ class Questions:
         }
         request = overlay(self.shared, own | asked)
         if own.get("seed") is None:
-            request["seed"] = row_seed(self.shared["seed"], row.index)
+            request["seed"] = derive_seed(self.shared["seed"], row.index)
         return request
 
     def check(self, row: Row) -> None:

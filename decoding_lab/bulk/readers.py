@@ -10,7 +10,7 @@ from typing import Any, TextIO
 
 from pydantic_core import to_jsonable_python
 
-from decoding.protocol import LabError
+from decoding.protocol import LabError, in_brief
 from decoding_lab.bulk.rows import Row, is_setting, prompt_field
 from decoding_lab.bulk.tables import read_table
 
@@ -126,7 +126,7 @@ def read_dataset(name: str, config: str | None, split: str | None) -> Iterator[R
     try:
         data = datasets.load_dataset(name, config, split=split)
     except Exception as error:
-        detail = " ".join(str(error.__cause__ or error).split())[:400]
+        detail = in_brief(error.__cause__ or error)
         raise LabError(f"Could not load the data set {name}: {detail}") from None
     if isinstance(data, datasets.DatasetDict):
         if len(data) > 1:

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
-from decoding_lab.settings import Request
+from decoding.protocol import LabError
+from decoding_lab.request import Request
 
 # Where the prompt is, unless `column` says otherwise: the first of these that a row has.
 PROMPT_FIELDS = ("prompt", "instruction", "question", "text", "messages", "turns")
@@ -18,6 +19,16 @@ class Row:
     fields: dict[str, Any]
     problem: str | None = None
     index: int = 0  # among all the rows of the input
+
+    def texts(self, source: object, column: str | None = None, first: bool = False) -> list[str]:
+        """The prompt, or its turns, for a command that cannot go on past a bad row."""
+        value = self.fields.get(prompt_field(self.fields, column) or "")
+        texts = value if isinstance(value, list) else [value]
+        texts = (texts[:1] or [None]) if first else texts
+        if self.problem or not all(isinstance(text, str) and text.strip() for text in texts):
+            problem = self.problem or "no prompt or turns of text."
+            raise LabError(f"{source}, {self.place}: {problem}")
+        return list(map(str, texts))
 
 
 @lru_cache(maxsize=4096)

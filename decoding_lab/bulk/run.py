@@ -9,7 +9,7 @@ from typing import Any
 import filelock
 
 from decoding.protocol import LabError
-from decoding_lab.backends.protocol import Unavailable, draw_seed
+from decoding_lab.backends.protocol import Unavailable
 from decoding_lab.bulk.answering import Step, Steps
 from decoding_lab.bulk.journal import Journal
 from decoding_lab.bulk.predictions import Predictions, files_of, is_replaceable
@@ -18,6 +18,7 @@ from decoding_lab.bulk.rows import ID_FIELDS, Row, plain_name
 from decoding_lab.bulk.source import Source, survey
 from decoding_lab.bulk.tally import Tally
 from decoding_lab.model_settings import LOCAL_FLAGS, ModelSettings
+from decoding_lab.seeds import draw_seed
 from decoding_lab.settings import Settings
 from decoding_lab.validation import parse
 

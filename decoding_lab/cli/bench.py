@@ -10,6 +10,7 @@ from decoding.protocol import LabError
 from decoding_lab.bench import contenders
 from decoding_lab.bench.prompts import OWN_PROMPTS, read_prompts
 from decoding_lab.cli.flags import Count, ModelFlags, RequestFlags, Switch, given, load_built_in
+from decoding_lab.cli.outputs import check_output, writing
 from decoding_lab.cli.terminal import say
 from decoding_lab.settings import Settings, group_of
 from decoding_lab.validation import parse
@@ -97,11 +98,8 @@ def bench(
         raise LabError(f"There is no GGUF file at {gguf}.")
     if gguf and not importlib.util.find_spec("llama_cpp"):
         raise LabError("--gguf needs llama.cpp. Install it with `pip install llama-cpp-python`.")
-    if output.suffix != ".json" or not output.parent.is_dir():
-        raise LabError(f"--output must be a .json file in a folder that exists, not {output}.")
-    plot = output.with_suffix(".png")
-    if not overwrite and (taken := [path for path in (output, plot) if path.exists()]):
-        raise LabError(f"{taken[0]} exists. Choose another --output, or pass --overwrite.")
+    check_output("output", output, [".json"], overwrite)
+    check_output("output", plot := output.with_suffix(".png"), [".png"], overwrite)
     prompts = read_prompts(data_file or OWN_PROMPTS, per_category)
     lab = load_built_in(model, [{**shared, "prompt": max((p.text for p in prompts), key=len)}])
 
@@ -120,10 +118,9 @@ def bench(
         results = run_bench(lab, prompts, shared, lineup, repeats, say)
         results["summary"] = summarise(results)
         print_report(results)
-    try:
+    with writing(output):
         output.write_text(json.dumps(results), encoding="utf-8")
-        if not jobs:
+    if not jobs:
+        with writing(plot):
             save_plot(results, plot)
-    except OSError as error:
-        raise LabError(f"Cannot write {error.filename}: {error.strerror}.") from None
     say(f"Wrote {output}." if jobs else f"Wrote {output} and {plot}.")

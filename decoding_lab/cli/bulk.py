@@ -17,7 +17,7 @@ from decoding_lab.bulk.run import RESUMING, Answerer, BulkRun
 from decoding_lab.bulk.source import Source
 from decoding_lab.cli.flags import load
 from decoding_lab.cli.terminal import say
-from decoding_lab.lab import backend_of, lab_parts
+from decoding_lab.lab import backend_of, built_in
 from decoding_lab.model_settings import ModelSettings
 
 LOG_SECONDS = 10  # between lines of progress, where stderr is no terminal
@@ -78,7 +78,7 @@ def answer_source(
         except KeyboardInterrupt:
             say(f"Stopped after {run.tally.done:,} of {run.tally.total:,} rows. {RESUMING}")
             raise
-    prompt_seconds = lab_parts(lab)[1].decoder.prompt_seconds if lab and flags.is_built_in else None
+    prompt_seconds = built_in(lab).decoder.prompt_seconds if lab and flags.is_built_in else None
     seed = run.questions.shared["seed"]
     say(f"Wrote {output}, with seed {seed}: {run.tally.summary(prompt_seconds)}")
     return int(run.tally.failed > 0)

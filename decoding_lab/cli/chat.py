@@ -7,7 +7,7 @@ from typing import Any
 
 from decoding.protocol import LabError
 from decoding_lab.bulk.readers import read_file
-from decoding_lab.bulk.rows import find_field, prompt_field
+from decoding_lab.bulk.rows import find_field
 from decoding_lab.chat import fit_history
 from decoding_lab.cli.flags import Count, ModelFlags, RequestFlags, given, load
 from decoding_lab.cli.terminal import (
@@ -69,13 +69,7 @@ class Conversation:
 def _questions(data_file: Path, max_turns: int | None) -> list[str]:
     questions = []
     for row in read_file(data_file):
-        turns = row.fields.get(
-            find_field(row.fields, "turns") or prompt_field(row.fields, None) or ""
-        )
-        turns = turns if isinstance(turns, list) else [turns]
-        if row.problem or not all(isinstance(turn, str) and turn.strip() for turn in turns):
-            raise LabError(f"{data_file}, {row.place}: {row.problem or 'no turns of text.'}")
-        questions += turns
+        questions += row.texts(data_file, find_field(row.fields, "turns"))
     if not questions:
         raise LabError(f"{data_file} has no turns.")
     return questions[:max_turns]

@@ -15,7 +15,8 @@ from decoding_lab.cli.flags import ModelFlags, RequestFlags, Switch, given, load
 from decoding_lab.cli.terminal import inert, print_json, report_problems
 from decoding_lab.comparison import COMPARISON_FORMAT
 from decoding_lab.figures import first_difference, speed_line
-from decoding_lab.lab import lane_requests, open_lanes
+from decoding_lab.lab import backend_of
+from decoding_lab.lanes import lane_requests, open_lanes
 from decoding_lab.records import Record
 from decoding_lab.settings import STRING_LISTS
 
@@ -88,7 +89,7 @@ def compare(
     requests = lane_requests({**given(settings), "prompt": prompt}, list(map(parse_lane, lane)))
     records: list[Record] = []
     console = Console(quiet=json)
-    streams = open_lanes(load(model, requests), requests)
+    streams = open_lanes(backend_of(load(model, requests)), requests)
     with Live(console=console, refresh_per_second=2, transient=console.is_terminal) as live:
         for stream in streams:
             for record in stream:

@@ -11,8 +11,9 @@ from decoding.protocol import LabError
 from decoding_lab.bulk.readers import reading
 from decoding_lab.bulk.source import Source, survey
 from decoding_lab.cli.flags import Count, ModelFlags, Switch, load_built_in
+from decoding_lab.cli.outputs import check_output, writing
 from decoding_lab.cli.terminal import print_json, progress_bar, say
-from decoding_lab.lab import lab_parts
+from decoding_lab.lab import built_in
 from decoding_lab.model_settings import ModelSettings
 from decoding_lab.settings import Settings
 from decoding_lab.validation import parse
@@ -120,20 +121,18 @@ def perplexity(
     text, earlier = _read_text(data_file), list(map(_earlier_result, beside or []))
     names = (Path(f"perplexity{f'-{n}' if n > 1 else ''}.png") for n in count(1))
     plot = plot or next(name for name in names if overwrite or not name.exists())
-    if plot.suffix not in (".png", ".svg", ".pdf") or not plot.parent.is_dir():
-        raise LabError(f"--plot must be a .png, .svg or .pdf in a folder that exists, not {plot}.")
-    if plot.exists() and not overwrite:
-        raise LabError(f"{plot} exists. Choose another --plot, or pass --overwrite.")
+    check_output("plot", plot, [".png", ".svg", ".pdf"], overwrite)
     if not text.strip():
         raise LabError(f"{data_file} has no text.")
-    setup, loaded = lab_parts(load_built_in(_without_draft(model)))
+    backend = built_in(load_built_in(_without_draft(model)))
+    setup = backend.setup
     from decoding_lab.evals.perplexity import measure, save_plot
 
     tokens = encode_text(setup.target.tokenizer, text)[:max_tokens]
     if len(tokens) < 2:
         raise LabError(f"Perplexity needs two tokens or more, and {data_file} gives one.")
     with progress_bar("Scoring", len(tokens) - 1) as advance:
-        result = {"format": EVAL_FORMAT, **measure(loaded, tokens, recompute or 0, advance)}
+        result = {"format": EVAL_FORMAT, **measure(backend, tokens, recompute or 0, advance)}
     if len(tokens) > (limit := setup.context_limit(setup.target)):
         say(f"Warning: the text goes past the context of {limit:,} tokens.")
     if json:
@@ -147,8 +146,6 @@ def perplexity(
                 f"On {again['tokens']} of them: {again['streamed_perplexity']:.2f} streamed, "
                 f"{again['fresh_perplexity']:.2f} recomputed"
             )
-    try:
+    with writing(plot):
         save_plot([*earlier, result], plot)
-    except OSError as error:
-        raise LabError(f"Cannot write {plot}: {error.strerror}.") from None
     say(f"Wrote {plot}.")

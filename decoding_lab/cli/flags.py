@@ -10,7 +10,8 @@ from decoding.protocol import LabError
 from decoding_lab.bulk.source import Source
 from decoding_lab.cli.terminal import say
 from decoding_lab.figures import model_line
-from decoding_lab.lab import Lab, check_lanes, load_lab, prepare
+from decoding_lab.lab import Lab, load_lab, prepare
+from decoding_lab.lanes import check_lanes
 from decoding_lab.model_settings import ModelSettings
 from decoding_lab.settings import STRING_LISTS, Settings
 from decoding_lab.validation import parse
@@ -51,7 +52,7 @@ def given(flags: Mapping[str, Any] | None) -> dict[str, Any]:
 
 def load(flags: ModelSettings | None, requests: Sequence[Mapping[str, Any]] = ()) -> Lab:
     """Load the models, unless one of `requests` is already known to fail on them."""
-    flags = flags or parse(ModelSettings, {})
+    flags = flags or ModelSettings.model_construct()
     lengths = [length for length in check_lanes(requests, lambda r: r.draft_k) if length > 0]
     if flags.use_vllm and lengths and "vllm_draft_k" not in flags.model_fields_set:
         flags = flags.model_copy(update={"vllm_draft_k": lengths[0]})

@@ -10,9 +10,9 @@ from decoding.protocol import LabError
 from decoding_lab.cli.flags import Count, ModelFlags, RequestFlags, SourceFlags, Switch, given, load
 from decoding_lab.cli.terminal import print_json, print_stream, read_lines, report_problems, say
 from decoding_lab.figures import speed_line
-from decoding_lab.lab import Lab, last
+from decoding_lab.lab import Lab
 from decoding_lab.model_settings import ModelSettings
-from decoding_lab.validation import parse
+from decoding_lab.streams import last
 
 
 def generate(
@@ -55,7 +55,7 @@ def generate(
 
         output, flags = (
             predictions_file or Path("predictions.json"),
-            model or parse(ModelSettings, {}),
+            model or ModelSettings.model_construct(),
         )
         return answer_source(source, shared, flags, output, overwrite, ray_address, ray_workers)
     if source or predictions_file or overwrite or ray_address or ray_workers:

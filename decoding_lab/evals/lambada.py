@@ -9,17 +9,17 @@ from decoding.job import Job
 from decoding.protocol import LabError
 from decoding.sampling import Sampling
 from decoding.task import Guidance, Task
-from decoding_lab.bulk.rows import Row, prompt_field
-from decoding_lab.lab import Lab, lab_parts
+from decoding_lab.bulk.rows import Row
+from decoding_lab.lab import Lab, built_in
 
 
 def passages(rows: Iterable[Row], name: str, column: str | None) -> list[tuple[str, str]]:
     """Each row's place and text."""
     found = []
     for row in rows:
-        text = row.fields.get(prompt_field(row.fields, column) or "")
-        if row.problem or not isinstance(text, str) or " " not in text.strip():
-            raise LabError(f"{name}, {row.place}: {row.problem or 'no text of two words or more.'}")
+        (text,) = row.texts(name, column, first=True)
+        if " " not in text.strip():
+            raise LabError(f"{name}, {row.place}: no text of two words or more.")
         found.append((f"{name}, {row.place}", text.rstrip()))
     return found
 
@@ -48,8 +48,8 @@ def score(
 
     The scales of one text run side by side, so its context is read once.
     """
-    setup, loaded = lab_parts(lab)
-    decoder = loaded.decoder
+    backend = built_in(lab)
+    setup, decoder = backend.setup, backend.decoder
     running: deque[list[tuple[Job, Answer]]] = deque()
 
     def finish_first() -> list[bool]:

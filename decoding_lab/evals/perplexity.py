@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 
 from decoding.protocol import Extension, LabError
 from decoding.scoring import log_normaliser
-from decoding_lab.backends.setup import Loaded
+from decoding_lab.backends.built_in import BuiltIn
 
 PIECE = 64  # tokens in a pass
 BUCKETS = 40
@@ -20,9 +20,9 @@ RECOMPUTED_TOKENS = 32  # scored at the end of each fresh window
 DASHES = ("-", "--", "-.", ":")
 
 
-def _losses(loaded: Loaded, tokens: Sequence[int], first: int = 1) -> Iterator[list[float]]:
+def _losses(backend: BuiltIn, tokens: Sequence[int], first: int = 1) -> Iterator[list[float]]:
     """The loss of each token from `first` on, a pass at a time."""
-    setup, runner = loaded.setup, loaded.target.runner
+    setup, runner = backend.setup, backend.target.runner
     with closing(runner.open(len(tokens), setup.variant(setup.target, len(tokens)))) as context:
         for start in range(1, len(tokens), PIECE):
             end = min(start + PIECE, len(tokens))
@@ -40,15 +40,19 @@ def _policy(model: dict[str, Any]) -> str:
     return ", ".join(names)
 
 
-def _recompute(loaded: Loaded, tokens: list[int], losses: np.ndarray, count: int) -> dict[str, Any]:
+def _recompute(
+    backend: BuiltIn, tokens: list[int], losses: np.ndarray, count: int
+) -> dict[str, Any]:
     """Streaming against a fresh pass over the window's tokens alone, on the same positions."""
-    flags = loaded.setup.flags
+    flags = backend.setup.flags
     size = flags.start_size + flags.recent_size
     scored = min(RECOMPUTED_TOKENS, max(flags.recent_size // 8, 1))
     fresh, streamed = [], []
     for end in np.linspace(len(tokens), size + 1, count, endpoint=False).astype(int):
         window = tokens[: flags.start_size] + tokens[end - 1 - flags.recent_size : end]
-        fresh += [loss for piece in _losses(loaded, window, len(window) - scored) for loss in piece]
+        fresh += [
+            loss for piece in _losses(backend, window, len(window) - scored) for loss in piece
+        ]
         streamed += losses[end - 1 - scored : end - 1].tolist()
     return {
         "tokens": len(fresh),
@@ -58,10 +62,10 @@ def _recompute(loaded: Loaded, tokens: list[int], losses: np.ndarray, count: int
 
 
 def measure(
-    loaded: Loaded, tokens: list[int], recompute: int, advance: Callable[[int], None]
+    backend: BuiltIn, tokens: list[int], recompute: int, advance: Callable[[int], None]
 ) -> dict[str, Any]:
     """The text may go past the model's context, to show what happens there."""
-    setup, budget = loaded.setup, loaded.decoder.engine.cache_size
+    setup, budget = backend.setup, backend.engine.cache_size
     if len(tokens) > setup.context_limit(setup.target) and not setup.target.has_rope:
         limit = setup.target.context_limit
         raise LabError(f"This model has positions for {limit:,} tokens. Pass --max_tokens {limit}.")
@@ -71,7 +75,7 @@ def measure(
         raise LabError("--recompute needs --enable_streaming, and a text longer than the window.")
     rows: list[tuple[float, float, int]] = []
     process, last = psutil.Process(), time.perf_counter()
-    for piece in _losses(loaded, tokens):
+    for piece in _losses(backend, tokens):
         seconds, memory = (time.perf_counter() - last) / len(piece), process.memory_info().rss
         rows += [(loss, seconds, memory) for loss in piece]
         advance(len(piece))
@@ -84,12 +88,12 @@ def measure(
     result = {
         "perplexity": float(np.exp(table[:, 0].mean())),
         "tokens": len(tokens),
-        "policy": _policy(loaded.description),
+        "policy": _policy(backend.description),
         "by_position": buckets,
-        "model": loaded.description,
+        "model": backend.description,
     }
     if recompute:
-        result["recomputed"] = _recompute(loaded, tokens, table[:, 0], recompute)
+        result["recomputed"] = _recompute(backend, tokens, table[:, 0], recompute)
     return result
 
 

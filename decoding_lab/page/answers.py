@@ -12,10 +12,12 @@ from decoding.protocol import LabError
 from decoding_lab.chat import fit_history
 from decoding_lab.comparison import COMPARISON_FORMAT
 from decoding_lab.host import Host
-from decoding_lab.lab import interleave, lane_requests, last, open_lanes
+from decoding_lab.lab import backend_of
+from decoding_lab.lanes import lane_requests, open_lanes
 from decoding_lab.page.channel import Updates, change, ticks
 from decoding_lab.page.markdown import render
 from decoding_lab.records import Message, Record
+from decoding_lab.streams import interleave, last
 
 MOST_LANES = 12  # in one run, which may be a sweep
 ALTERNATIVES = 6
@@ -42,7 +44,10 @@ def compare(
         raise LabError("settings must map names to values.")
     requests = _requests({**host.defaults, **(settings or {}), "prompt": prompt}, lanes)
     with host.borrow() as lab:
-        return {"format": COMPARISON_FORMAT, "lanes": list(map(last, open_lanes(lab, requests)))}
+        return {
+            "format": COMPARISON_FORMAT,
+            "lanes": list(map(last, open_lanes(backend_of(lab), requests))),
+        }
 
 
 def run_lanes(host: Host, lanes: Sequence[Mapping[str, Any]], together: bool) -> Updates:
@@ -53,7 +58,7 @@ def run_lanes(host: Host, lanes: Sequence[Mapping[str, Any]], together: bool) ->
 
     def work(stop: threading.Event) -> None:
         with host.borrow() as lab:
-            for lane, record in interleave(open_lanes(lab, requests, stop), together):
+            for lane, record in interleave(open_lanes(backend_of(lab), requests, stop), together):
                 latest[lane] = record
 
     with closing(ticks(work)) as moments:

@@ -15,7 +15,8 @@ from decoding_lab.model_settings import LOCATIONS, ModelSettings
 from decoding_lab.page.answers import MOST_LANES, lane_defaults
 from decoding_lab.page.controls import PAGE_FLAGS, batch_controls, flag_controls, setting_controls
 from decoding_lab.page.loading import facts
-from decoding_lab.settings import Request, Settings
+from decoding_lab.request import Request
+from decoding_lab.settings import Settings
 
 EXAMPLES = Path(__file__).with_name("examples.json")
 

@@ -10,8 +10,9 @@ from contextlib import closing
 from itertools import count
 from typing import Any
 
+from decoding.protocol import LabError
 from decoding_lab.records import Record
-from decoding_lab.validation import explain
+from decoding_lab.validation import message_of
 
 UPDATE_SECONDS = 0.3  # on a laptop, the browser draws on the model's own cores
 PAUSE_FOR_EACH_BUSY_SECOND = 30  # updates that grow costly come less often
@@ -74,10 +75,9 @@ def change(before: Record | None, record: Record) -> dict[str, Any]:
 
 
 def _failure(error: Exception) -> str:
-    message, is_expected = explain(error)
-    if not is_expected:
+    if not isinstance(error, LabError):
         logging.getLogger(__name__).error("A request from the page failed", exc_info=error)
-    return message
+    return message_of(error)
 
 
 def deliver(call: str, start: Callable[[], Updates]) -> Iterator[dict[str, Any]]:

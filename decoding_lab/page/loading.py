@@ -10,16 +10,14 @@ import psutil
 
 from decoding.protocol import LabError
 from decoding_lab.backends.setup import Setup
-from decoding_lab.figures import model_line
+from decoding_lab.figures import gigabytes, model_line
 from decoding_lab.host import Host
-from decoding_lab.lab import Lab, backend_of, lab_parts
+from decoding_lab.lab import Lab, backend_of, built_in
 from decoding_lab.model_settings import LOCATIONS, ModelSettings
 from decoding_lab.page.channel import Updates, ticks
 from decoding_lab.page.controls import PAGE_FLAGS
 from decoding_lab.validation import parse
 from models import hub
-
-GB = 1e9
 
 
 def locations(flags: ModelSettings) -> list[str]:
@@ -55,7 +53,8 @@ def _draft_fit(setup: Setup) -> str:
 def facts(lab: Lab) -> list[tuple[str, str]]:
     if not backend_of(lab).setup.flags.is_built_in:
         return [("Model", model_line(lab.model))]
-    setup, loaded = lab_parts(lab)
+    backend = built_in(lab)
+    setup = backend.setup
     context = f"{setup.context_limit(setup.target):,} tokens"
     if setup.window:
         context = f"Endless: {setup.window.sinks} sinks and the last {setup.window.recent:,} tokens"
@@ -63,13 +62,13 @@ def facts(lab: Lab) -> list[tuple[str, str]]:
     return [
         ("Model", model_line(lab.model)),
         ("Draft", _draft_fit(setup)),
-        ("Device", f"{lab.model['device']}, with {free / GB:.1f} GB free"),
+        ("Device", f"{lab.model['device']}, with {gigabytes(free)} free"),
         (
             "Memory",
-            f"{setup.weight_bytes / GB:.2f} GB of weights; the process holds {used / GB:.1f} GB",
+            f"{gigabytes(setup.weight_bytes)} of weights; the process holds {gigabytes(used)}",
         ),
         ("Context", context),
-        ("Cache budget", f"{loaded.decoder.engine.cache_size:,} tokens"),
+        ("Cache budget", f"{backend.engine.cache_size:,} tokens"),
     ]
 
 
@@ -83,11 +82,11 @@ def run_load(host: Host, flags: ModelSettings, load: bool) -> Updates:
         if load:
             stages.append(f"Loaded {model_line(host.replace(setup, stages.append))}.")
         else:
-            stages.append(f"The weights need {setup.weight_bytes / GB:.2f} GB. {_draft_fit(setup)}")
+            stages.append(f"The weights need {gigabytes(setup.weight_bytes)}. {_draft_fit(setup)}")
 
     with closing(ticks(work)) as moments:
         for _ in moments:
             fetched = sum(map(hub.downloaded_bytes, locations(flags))) - had
-            download = f", {fetched / GB:.2f} GB downloaded" if fetched > GB / 100 else ""
+            download = f", {gigabytes(fetched)} downloaded" if fetched > 10**7 else ""
             yield {"text": f"{stages[-1]}… {time.monotonic() - started:.0f} s{download}"}
     yield {"text": stages[-1], "isDone": True}

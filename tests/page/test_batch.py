@@ -6,7 +6,8 @@ from playwright.sync_api import expect
 from decoding_lab import LabError
 from decoding_lab.page.batch import run_batch
 from tests.page.conftest import HOSTILE
-from tests.serving import lab_of, slow_down, wait_until
+from tests.passes import slow_down
+from tests.serving import lab_of, wait_until
 
 
 def test_a_file_is_uploaded_stopped_resumed_and_downloaded(

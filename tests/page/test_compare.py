@@ -7,7 +7,8 @@ from playwright.sync_api import expect
 
 from tests.oracles import engine_of
 from tests.page.conftest import HOSTILE, LANES, SHARED
-from tests.serving import lab_of, slow_down, wait_until
+from tests.passes import slow_down
+from tests.serving import lab_of, wait_until
 from tests.tiny import spell
 
 
@@ -147,7 +148,7 @@ def test_lanes_together_share_passes_and_say_so(visit, server, lab, monkeypatch)
     visitor = visit()
     visitor.page.get_by_label("Run lanes together").check()
     visitor.run()
-    assert max(passes) == 6
+    assert max(map(len, passes)) == 6
     assert visitor.texts() == list(map(traced_text, expected(lab)))
     expect(visitor.page.get_by_text("shared the engine")).to_have_count(4)
     visitor.button("Replay as a race").click()

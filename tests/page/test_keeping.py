@@ -9,7 +9,8 @@ from playwright.sync_api import expect
 
 from decoding_lab.cli import run
 from tests.page.conftest import LANES
-from tests.serving import lab_of, slow_down
+from tests.passes import slow_down
+from tests.serving import lab_of
 
 STORED = Path(__file__).parents[1] / "stored" / "comparison-1.json"
 

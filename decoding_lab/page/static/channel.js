@@ -1,5 +1,7 @@
 // A tab's line to the server, over Gradio's own events. The other end is channel.py.
 
+const NO_ANSWER = "The server did not answer. Is it still running?";
+
 export function createChannel({ element, props, trigger, watch, server, upload }) {
   let current = null;
 
@@ -22,7 +24,7 @@ export function createChannel({ element, props, trigger, watch, server, upload }
     }
   });
   window.addEventListener("lab-failure", ({ detail }) => {
-    if (element.closest(`#${detail}`)) end("The server did not answer. Is it still running?");
+    if (element.closest(`#${detail}`)) end(NO_ANSWER);
   });
 
   return {
@@ -40,7 +42,7 @@ export function createChannel({ element, props, trigger, watch, server, upload }
     },
     async ask(name, argument = null) {
       const reply = await server.ask(JSON.stringify({ name, argument })).catch(() => null);
-      if (typeof reply !== "string") throw new Error("The server did not answer. Is it still running?");
+      if (typeof reply !== "string") throw new Error(NO_ANSWER);
       const { answer, error } = JSON.parse(reply);
       if (error) throw new Error(error);
       return answer;

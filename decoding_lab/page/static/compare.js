@@ -92,6 +92,10 @@ export function mount(root, channel) {
     return Object.assign(lane, { actions: () => commonActions(lane, true) });
   }
 
+  function requireIdle() {
+    if (isBusy) throw new Error("Wait for the running lanes, or stop them.");
+  }
+
   function requireRoom() {
     if (kept.length >= MOST_KEPT) throw new Error(`There is room for ${MOST_KEPT} pinned lanes and branches. Remove one.`);
   }
@@ -106,7 +110,7 @@ export function mount(root, channel) {
 
   /** Streams answers to `asked`. `receive(index, record, isNew)` hears of every change. */
   async function run(asked, together, receive) {
-    if (isBusy) throw new Error("Wait for the running lanes, or stop them.");
+    requireIdle();
     const records = [];
     isBusy = true;
     refresh();
@@ -178,13 +182,13 @@ export function mount(root, channel) {
   }
 
   function comparison() {
-    if (isBusy) throw new Error("Wait for the running lanes, or stop them.");
+    requireIdle();
     const answered = [...lanes, ...kept].filter(({ record }) => record);
     return { lanes: answered.map(({ record }) => record), kept: answered.map((lane) => lane.kept ?? null), sweep: sweep.result };
   }
 
   async function open(file) {
-    if (isBusy) throw new Error("Wait for the running lanes, or stop them.");
+    requireIdle();
     const opened = await openComparison(channel, file);
     const live = opened.lanes.filter((_, index) => !opened.kept[index]).slice(0, MOST_LANES);
     if (live.length) adopt(setupOf(live), live);

@@ -1,7 +1,7 @@
 // Controls for settings, built from their definitions. Values stay as typed: the server checks them.
 
 import { applies, catalog } from "./catalog.js";
-import { checkbox, h, replace } from "./dom.js";
+import { checkbox, h } from "./dom.js";
 
 const USUAL_GUIDANCE = 1.5;
 let serial = 0;
@@ -98,7 +98,7 @@ export function createModeSwitches({ values, inherited, onChange }) {
   };
   const guidance = checkbox("Guidance", false, (on) => set("guidance_scale", on ? USUAL_GUIDANCE : 1));
   const speculation = checkbox("Speculation", false, (on) => set("speculative_sampling", on));
-  const element = replace(h("div", { class: "row" }), guidance, speculation);
+  const element = h("div", { class: "row" }, guidance, speculation);
 
   function refresh() {
     guidance.control.checked = Number(current().guidance_scale) !== 1;

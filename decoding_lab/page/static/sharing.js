@@ -3,7 +3,7 @@
 import { catalog } from "./catalog.js";
 import { button, download, h } from "./dom.js";
 
-const LARGEST_MB = () => Math.round(catalog.limits.file_bytes / 1e6);
+const largestMb = () => Math.round(catalog.limits.file_bytes / 1e6);
 
 function serialise(comparison) {
   if (!comparison.lanes.length && !comparison.sweep) throw new Error("There is nothing to keep yet. Run the lanes first.");
@@ -13,7 +13,7 @@ function serialise(comparison) {
 export function saveComparison(comparison) {
   const file = new Blob([serialise(comparison)]);
   if (file.size > catalog.limits.file_bytes) {
-    throw new Error(`This comparison is over ${LARGEST_MB()} MB, and would not open again. Remove a lane.`);
+    throw new Error(`This comparison is over ${largestMb()} MB, and would not open again. Remove a lane.`);
   }
   download("comparison.json", file, "application/json");
 }
@@ -25,7 +25,7 @@ export async function exportComparison(channel, comparison) {
 }
 
 export async function openComparison(channel, file) {
-  if (file.size > catalog.limits.file_bytes) throw new Error(`${file.name} is over the limit of ${LARGEST_MB()} MB.`);
+  if (file.size > catalog.limits.file_bytes) throw new Error(`${file.name} is over the limit of ${largestMb()} MB.`);
   return channel.ask("open_comparison", await file.text()).catch((error) => {
     throw new Error(`${file.name} was not opened. ${error.message}`);
   });
