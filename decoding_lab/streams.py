@@ -2,7 +2,7 @@
 
 import threading
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 
 from decoding_lab.backends.protocol import Backend, Run
 from decoding_lab.records import Record
@@ -31,7 +31,9 @@ def last(stream: Iterable[Record]) -> Record:
     return deque(stream, maxlen=1).pop()
 
 
-def interleave(streams: Sequence[Stream], together: bool) -> Iterator[tuple[int, Record]]:
+def interleave(
+    streams: Sequence[Stream], together: bool
+) -> Generator[tuple[int, Record], None, None]:
     """Every state of every stream, with its index: all in one batch, or one after another."""
     waiting = deque(enumerate(streams))
     try:

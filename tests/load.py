@@ -1,4 +1,7 @@
-"""A bounded load on a server that this starts on loopback: `python -m tests.load [throughput]`."""
+"""A bounded load on a server that this starts on loopback.
+
+`python -m tests.load [ROUNDS]` sends rounds of 500 calls; `python -m tests.load throughput` times.
+"""
 
 import asyncio
 import random
@@ -101,7 +104,7 @@ def running_server(*flags):
             )
 
 
-def steadiness():
+def steadiness(rounds=4):
     with tempfile.TemporaryDirectory() as folder:
         base, draft = save_model(f"{folder}/base"), save_model(f"{folder}/draft", noise=0.012)
         flags = {"base_model": base, "draft_base_model": draft, "dtype": "float32"}
@@ -110,8 +113,8 @@ def steadiness():
             url,
             process,
         ):
-            for quarter in range(4):
-                report = run_load(url, lab, clients=64, requests=500, seed=quarter)
+            for seed in range(rounds):
+                report = run_load(url, lab, clients=64, requests=500, seed=seed)
                 wait_until(lambda: httpx.get(f"{url}health").json()["cache_in_use"] == 0)
                 print(dict(report), f"all KV returned, {process.memory_info().rss / 1e6:.0f} MB")
                 assert report.keys() == {"equal", "refused", "cancelled"}
@@ -137,4 +140,4 @@ def throughput():
 
 
 if __name__ == "__main__":
-    (throughput if sys.argv[1:] == ["throughput"] else steadiness)()
+    throughput() if sys.argv[1:] == ["throughput"] else steadiness(*map(int, sys.argv[1:]))

@@ -221,6 +221,34 @@ def test_gradio_client_compares(server, lab):
     caller.close()
 
 
+def test_a_caller_that_leaves_a_comparison_frees_its_job(server, monkeypatch):
+    passes, route = slow_down(lab_of(server), monkeypatch), f"{server.url}gradio_api/call/compare"
+    data = ["Why?", [{}, {}], {"max_new_tokens": 400, "ignore_eos": True}]
+    event = httpx.post(route, json={"data": data}).json()["event_id"]
+    with httpx.stream("GET", f"{route}/{event}"):
+        wait_until(lambda: len(passes) > 2)
+    wait_until(lambda: not server.host._borrowers.total())
+    assert len(passes) < 400 and engine_of(lab_of(server)).cache_in_use == 0
+
+
+def test_the_api_outlives_a_failure_between_passes(server, client, monkeypatch):
+    engine, failures = engine_of(lab_of(server)), [MemoryError()]
+    advance = engine.advance
+
+    def fail_once():
+        if failures:
+            raise failures.pop()
+        advance()
+
+    monkeypatch.setattr(engine, "advance", fail_once)
+    options = {"stream_options": {"include_usage": True}, "max_tokens": 2, "timeout": 20}
+    reply = client.completions.create(
+        model=lab_of(server).model["base_model"], prompt="a", **options
+    )
+    assert (reply.usage.completion_tokens > 0, failures) == (True, [])
+    assert reply.warnings == ["stream_options.include_usage has no effect in this call."]
+
+
 def test_one_server_can_be_anothers_back_end(server, lab):
     remote = Lab(vllm_url=server.url)
     with ThreadPoolExecutor(4) as pool:

@@ -9,8 +9,10 @@ from huggingface_hub import errors
 
 from decoding_lab import Lab, LabError
 from decoding_lab.backends.setup import Setup
+from decoding_lab.lab import built_in
 from models import hardware, hub
-from tests.tiny import make_model, make_tokenizer
+from models.prompts import encode_text
+from tests.tiny import TEMPLATE, make_model, make_tokenizer, save_model
 
 USER = {"role": "user", "content": "Hi"}
 SYSTEM = {"role": "system", "content": "Be kind."}
@@ -57,6 +59,31 @@ def test_a_bad_request_names_its_cause(lab, request_, message):
 def test_a_setting_without_effect_draws_a_warning(lab, settings):
     (warning,) = lab.generate("Hi", max_new_tokens=1, **settings)["warnings"]
     assert warning.startswith(f"{next(iter(settings))} has no effect")
+
+
+@pytest.mark.parametrize("template", [TEMPLATE, None], ids=["template", "inst"])
+def test_a_huge_prompt_is_refused_without_being_tokenized(tmp_path, template, monkeypatch):
+    lab = Lab(base_model=save_model(tmp_path, tokenizer=make_tokenizer(template)))
+    tokenizer, read = built_in(lab).setup.target.tokenizer, []
+    encode = tokenizer.encode
+    monkeypatch.setattr(
+        tokenizer, "encode", lambda text, **o: read.append(text) or encode(text, **o)
+    )
+    exchanges = [USER, {"role": "assistant", "content": "Hi"}] * 20_000
+    for request in (
+        {"prompt": "x" * 1_900_000},
+        {"messages": [*exchanges, USER]},
+        {"prompt": "Hi", "guidance_scale": 2, "negative_prompt": "x" * 1_900_000},
+    ):
+        with pytest.raises(LabError, match="takes over 1,024 tokens"):
+            lab.stream(**request)
+    assert sum(map(len, read)) < 60_000
+
+
+def test_a_prompt_of_long_tokens_is_read_whole():
+    tokenizer = make_tokenizer()
+    tokenizer.add_tokens(["x" * 100])
+    assert encode_text(tokenizer, "x" * 40_000, enough=1024) == tokenizer.encode("x" * 40_000)
 
 
 def test_a_bad_lane_is_named_before_any_runs(lab):

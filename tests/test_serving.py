@@ -179,6 +179,7 @@ def test_every_example_is_a_valid_request():
 
 def test_markdown_hides_nothing():
     assert render("[1]: Smith\n<!-- a -->") == "<p>[1]: Smith<br>\n&lt;!-- a --&gt;</p>\n"
+    assert render("<" * 300_000) == f"<pre>{'&lt;' * 300_000}</pre>"
 
 
 def test_loading_fetches_no_kernel_code(base, monkeypatch):

@@ -8,6 +8,8 @@ from typing import Any
 from decoding_lab.api.fields import Call
 from decoding_lab.records import Candidate, Record, Token
 
+STREAM_OPTIONS = ("include_usage",)
+
 
 def _entry(token: Candidate) -> dict[str, Any]:
     return {
@@ -55,6 +57,10 @@ class Reply:
         self._warnings = []
         if call.options.model not in (None, model):
             self._warnings.append(f"This server has one model, {model}, and that one answered.")
+        honoured = STREAM_OPTIONS if call.options.stream else ()
+        for name, is_on in call.options.stream_options.items():
+            if is_on and name not in honoured:
+                self._warnings.append(f"stream_options.{name[:60]} has no effect in this call.")
 
     def _logprobs(self, choice: _Choice, record: Record) -> dict[str, Any] | None:
         if (count := self._call.alternatives) is None:

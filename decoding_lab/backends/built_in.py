@@ -56,10 +56,10 @@ class BuiltIn:
 
     def measure(self, request: Request) -> tuple[int, int]:
         request = request.with_defaults(self.setup.defaults(request))
-        prompt, guidance = encode_request(request, self.setup.target.tokenizer)
+        limit = self.setup.context_limit(self.setup.target)
+        prompt, guidance = encode_request(request, self.setup.target.tokenizer, limit)
         lengths = [len(prompt), len(guidance.negative_prompt)] if guidance else [len(prompt)]
         budget = self.engine.cache_size // len(lengths)
-        limit = self.setup.context_limit(self.setup.target)
         return max(lengths), limit if self.setup.most_cached <= budget else min(limit, budget)
 
     def advance(self) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from typing import TYPE_CHECKING, Any
 
@@ -16,6 +17,8 @@ from models.prompts import encode_chat, encode_text
 if TYPE_CHECKING:
     from decoding_lab.backends.built_in import BuiltIn
     from decoding_lab.backends.setup import Setup
+
+FAR_PAST = 2  # times the context
 
 
 @dataclass(frozen=True)
@@ -32,13 +35,12 @@ def make_plan(request: Request, setup: Setup, backend: BuiltIn | None = None) ->
     request = request.with_defaults({**defaults, "seed": draw_seed()})
     _check_models(request, setup, backend)
 
-    prompt, guidance = encode_request(request, setup.target.tokenizer)
-    longest = _check_length("prompt", len(prompt), setup)
+    limit, model = setup.context_limit(setup.target), setup.flags.base_model
+    prompt, guidance = encode_request(request, setup.target.tokenizer, limit)
+    longest = check_length("prompt", prompt, limit, model)
     if guidance:
-        longest = max(
-            longest, _check_length("negative prompt", len(guidance.negative_prompt), setup)
-        )
-    limit = setup.context_limit(setup.target)
+        negative = check_length("negative prompt", guidance.negative_prompt, limit, model)
+        longest = max(longest, negative)
     max_tokens = min(request.max_new_tokens, limit - longest)
     if max_tokens < request.max_new_tokens:
         warnings.append(f"The context of {limit:,} leaves room for only {max_tokens:,} new tokens.")
@@ -112,32 +114,38 @@ def _check_models(request: Request, setup: Setup, backend: BuiltIn | None) -> No
         )
 
 
-def encode_request(request: Request, tokenizer: Any) -> tuple[list[int], Guidance | None]:
-    system, turns = request.conversation()
+def encode_request(
+    request: Request, tokenizer: Any, limit: int
+) -> tuple[list[int], Guidance | None]:
+    """A prompt that is far past `limit` is not tokenized to its end."""
+    (system, turns), enough = request.conversation(), FAR_PAST * limit
     if request.with_prompt:
-        prompt = encode_chat(tokenizer, system, turns)
+        prompt = encode_chat(tokenizer, system, turns, enough)
     else:
-        prompt = encode_text(tokenizer, request.prompt or "")
+        prompt = encode_text(tokenizer, request.prompt or "", enough)
     if request.guidance_scale == 1:
         return prompt, None
     if not request.negative_prompt:
         negative = prompt[-1:]
     elif request.with_prompt:
-        negative = encode_chat(tokenizer, request.negative_prompt, turns)
+        negative = encode_chat(tokenizer, request.negative_prompt, turns, enough)
     else:
-        negative = encode_text(tokenizer, request.negative_prompt)
+        negative = encode_text(tokenizer, request.negative_prompt, enough)
     return prompt, Guidance(negative, request.guidance_scale)
 
 
-def _check_length(what: str, length: int, setup: Setup) -> int:
-    if length == 0:
+def check_length(what: str, tokens: Sequence[int], limit: int, model: str) -> int:
+    if not tokens:
         raise LabError(f"The {what} has no tokens in this model's tokenizer. Write more.")
-    if length >= setup.context_limit(setup.target):
-        raise LabError(
-            f"The {what} takes {length:,} tokens, and the context of {setup.flags.base_model} "
-            f"holds {setup.context_limit(setup.target):,}, answer included. Shorten it."
+    if len(tokens) >= limit:
+        count = (
+            f"over {FAR_PAST * limit:,}" if len(tokens) > FAR_PAST * limit else f"{len(tokens):,}"
         )
-    return length
+        raise LabError(
+            f"The {what} takes {count} tokens, and the context of {model} holds {limit:,}, "
+            "answer included. Shorten it."
+        )
+    return len(tokens)
 
 
 def _speculation(

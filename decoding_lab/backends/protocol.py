@@ -57,7 +57,9 @@ class Backend(Protocol):
         """Checks a request now. The result starts it."""
 
     def measure(self, request: Request) -> tuple[int, int] | None:
-        """The prompt's tokens, and the most that prompt and answer may have, if they are known."""
+        """The prompt's tokens, and the most that prompt and answer may have, if they are known.
+
+        The count of a prompt that is far past that may fall short."""
 
     def advance(self) -> None:
         """Moves all runs on, or waits a moment for them."""

@@ -13,7 +13,7 @@ from typing import Any, Self
 from decoding.protocol import LabError
 from decoding_lab.backends import external
 from decoding_lab.backends.external import ExternalRun
-from decoding_lab.backends.planning import encode_request
+from decoding_lab.backends.planning import check_length, encode_request
 from decoding_lab.backends.protocol import Run, Unavailable
 from decoding_lab.model_settings import ModelSettings
 from decoding_lab.request import Request
@@ -106,6 +106,7 @@ class Vllm:
             self._vllm = importlib.import_module("vllm")
             self._llm = self._vllm.LLM(**self.engine_arguments())
             self._engine, self._adapter = self._llm.llm_engine, None
+            self._limit: int = self._engine.model_config.max_model_len
             if name := self.flags.lora_model:
                 path = str(Path(name).resolve()) if Path(name).is_dir() else name
                 requests = importlib.import_module("vllm.lora.request")
@@ -114,18 +115,15 @@ class Vllm:
 
     def _encode(self, request: Request) -> list[int]:
         request = request.with_defaults(self.defaults(request))
-        return encode_request(request, self._checkpoint.tokenizer)[0]
+        return encode_request(request, self._checkpoint.tokenizer, self._limit)[0]
 
     def measure(self, request: Request) -> tuple[int, int]:
-        return len(self._encode(request)), self._engine.model_config.max_model_len
+        return len(self._encode(request)), self._limit
 
     def plan(self, request: Request, starts_warm: bool = False) -> Callable[[], Run]:
         self.check(request)
         request, tokens = external.resolve(request, self.defaults(request)), self._encode(request)
-        if len(tokens) >= (limit := self._engine.model_config.max_model_len):
-            raise LabError(
-                f"The prompt takes {len(tokens):,} tokens, and the context holds {limit:,}."
-            )
+        check_length("prompt", tokens, self._limit, self.flags.base_model)
         warnings = []
         if self.flags.draft and not request.speculative_sampling:
             warnings.append("With a draft loaded, vLLM speculates for every request.")

@@ -4,8 +4,9 @@ They take and yield only what pickles, as ZeroGPU runs them in a forked worker.
 """
 
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
+from itertools import takewhile
 from typing import Any
 
 from decoding.protocol import LabError
@@ -17,7 +18,7 @@ from decoding_lab.lanes import lane_requests, open_lanes
 from decoding_lab.page.channel import Updates, change, ticks
 from decoding_lab.page.markdown import render
 from decoding_lab.records import Message, Record
-from decoding_lab.streams import interleave, last
+from decoding_lab.streams import interleave
 
 MOST_LANES = 12  # in one run, which may be a sweep
 ALTERNATIVES = 6
@@ -37,17 +38,21 @@ def _requests(
 
 
 def compare(
-    host: Host, prompt: str, lanes: Sequence[Mapping[str, Any]], settings: Mapping[str, Any] | None
+    host: Host,
+    prompt: str,
+    lanes: Sequence[Mapping[str, Any]],
+    settings: Mapping[str, Any] | None,
+    is_awaited: Callable[[], bool],
 ) -> dict[str, Any]:
     """For `gradio_client`."""
     if not isinstance(settings, dict | None):
         raise LabError("settings must map names to values.")
     requests = _requests({**host.defaults, **(settings or {}), "prompt": prompt}, lanes)
     with host.borrow() as lab:
-        return {
-            "format": COMPARISON_FORMAT,
-            "lanes": list(map(last, open_lanes(backend_of(lab), requests))),
-        }
+        streams = open_lanes(backend_of(lab), requests)
+        with closing(interleave(streams, together=False)) as states:
+            records = dict(takewhile(lambda _: is_awaited(), states))
+    return {"format": COMPARISON_FORMAT, "lanes": list(records.values())}
 
 
 def run_lanes(host: Host, lanes: Sequence[Mapping[str, Any]], together: bool) -> Updates:

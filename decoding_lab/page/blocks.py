@@ -6,6 +6,7 @@ from hashlib import blake2b
 from typing import Any
 
 import gradio as gr
+from gradio.context import LocalContext
 from gradio.events import api
 from starlette.routing import Mount
 from starlette.staticfiles import StaticFiles
@@ -42,6 +43,13 @@ Handler = Callable[[dict[str, Any], gr.Request], Updates]
 def _open_comparison(text: str) -> dict[str, Any]:
     comparison = read_comparison(text)
     return {**comparison, "lanes": list(map(for_browser, comparison["lanes"]))}
+
+
+def _is_awaited() -> bool:
+    """When a caller leaves, Gradio ends a generator, but only marks a plain function's event."""
+    page, event_id = LocalContext.blocks.get(None), LocalContext.event_id.get(None)
+    event = page._queue.event_ids_to_events.get(event_id or "") if page else None
+    return event is None or event.alive
 
 
 def _add_tab(name: str, handle: Handler, ask: Callable[..., str]) -> None:
@@ -90,7 +98,7 @@ def build_page(host: Host, access: Access) -> gr.Blocks:
     ) -> dict[str, Any]:
         """Answers a prompt in lanes, whose settings override the shared ones: a record for each."""
         try:
-            return answers.compare(host, prompt, lanes, settings)
+            return answers.compare(host, prompt, lanes, settings, _is_awaited)
         except LabError as error:
             raise gr.Error(str(error), print_exception=False) from None
 

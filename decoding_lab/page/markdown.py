@@ -1,8 +1,11 @@
 """A model's Markdown as HTML that is safe to show."""
 
+import html
 from typing import Any
 
 from markdown_it import MarkdownIt
+
+LONGEST_MARKDOWN = 200_000  # characters; the parser takes seconds for a million
 
 
 def _open_link(renderer: Any, tokens: Any, index: int, options: Any, environment: Any) -> Any:
@@ -17,4 +20,6 @@ _parser.add_render_rule("link_open", _open_link)
 
 
 def render(text: str) -> str:
+    if len(text) > LONGEST_MARKDOWN:
+        return f"<pre>{html.escape(text)}</pre>"
     return str(_parser.render(text))
