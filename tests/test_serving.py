@@ -22,7 +22,7 @@ from decoding_lab.access import Access
 from decoding_lab.cli import run
 from decoding_lab.host import Host
 from decoding_lab.model_settings import ModelSettings
-from decoding_lab.page import answers, catalog
+from decoding_lab.page import answers, catalog, channel
 from decoding_lab.page.loading import chosen_flags
 from decoding_lab.page.markdown import render
 from decoding_lab.request import Request
@@ -97,7 +97,15 @@ def test_a_comparison_runs_in_a_forked_worker(lab):
     assert tokens == expected
 
 
-def test_updates_are_coalesced_and_never_hold_the_model_up(lab):
+def test_updates_are_coalesced(lab, monkeypatch):
+    monkeypatch.setattr(channel, "UPDATE_SECONDS", 3600)
+    slow_down(lab, monkeypatch, 0.005)
+    lane = {"prompt": "Why?", "max_new_tokens": 50, "ignore_eos": True}
+    ((_, change),) = next(answers.run_lanes(Host(lab, {}), [lane], False))
+    assert (len(change["tokens"]), change["finish_reason"]) == (50, "length")
+
+
+def test_updates_never_hold_the_model_up(lab):
     lane = {"prompt": "Why?", "max_new_tokens": 400, "ignore_eos": True}
     host = Host(lab, {})
     updates = answers.run_lanes(host, [lane], False)

@@ -11,7 +11,7 @@ from scipy.stats import chisquare
 from decoding_lab import Lab, LabError
 from tests.conftest import GUIDED, SPECULATIVE
 from tests.oracles import load_reference, reference_logits
-from tests.tiny import make_tokenizer, save_model
+from tests.tiny import LETTERS, make_tokenizer, save_model
 
 
 @given(
@@ -53,6 +53,13 @@ def test_greedy_speculation_from_one_token(lab, verification, guidance):
     plain, fast = lab.compare("a", lanes, **one_token, **settings)
     assert fast["token_ids"] == plain["token_ids"]
     assert 0 < fast["stats"]["accepted"] < fast["stats"]["drafted"]
+
+
+def test_the_penalty_counts_the_earlier_tokens_of_the_same_draft(lab):
+    settings = {"temperature": 0, "repetition_penalty": 1.5, "logit_bias": LETTERS}
+    plain, fast = lab.compare("?", [{}, SPECULATIVE], max_new_tokens=24, **settings)
+    assert fast["text"] == plain["text"] and len(set(plain["text"])) == 24
+    assert fast["stats"]["accepted"] > 10
 
 
 def enumerate_answers(model, prompt, negative, scale, length):
