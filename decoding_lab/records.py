@@ -11,6 +11,7 @@ RECORD_FORMAT = 1
 class Message(TypedDict):
     role: Literal["system", "user", "assistant"]
     content: Annotated[str, StringConstraints(min_length=0)]  # so that it must be valid Unicode
+    name: NotRequired[Annotated[str, StringConstraints(max_length=1000)]]  # for the chat template
 
 
 class Candidate(TypedDict):

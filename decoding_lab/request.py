@@ -12,11 +12,13 @@ from decoding_lab.validation import from_json_text
 
 
 def _plain_messages(value: Any) -> Any:
-    """OpenAI's shape also allows a `developer` role, and content as a list of text parts."""
+    """OpenAI's shape also allows a `developer` role, content as a list of text parts, and empty
+    fields, such as those of a reply that is sent back."""
 
     def plain(message: Any) -> Any:
         if not isinstance(message, dict):
             return message
+        message = {k: v for k, v in message.items() if k == "content" or v not in (None, [])}
         content = message.get("content")
         if isinstance(content, list):
             if not all(
@@ -45,9 +47,7 @@ class Request(Settings):
         roles = [message["role"] for message in self.messages]
         if not any(m["content"].strip() for m in self.messages if m["role"] == "user"):
             raise ValueError("messages has no user message with text. Add one.")
-        if "system" in roles[1:]:
-            raise ValueError("A system message may only come first in messages.")
-        if roles[0] == "system" and self.system_prompt is not None:
+        if "system" in roles and self.system_prompt is not None:
             raise ValueError("Give a system message or system_prompt, not both.")
         if sum(len(message["content"]) for message in self.messages) > LONGEST_TEXT:
             raise ValueError(f"messages has more than {LONGEST_TEXT:,} characters. Shorten it.")
@@ -84,7 +84,8 @@ def opening_record(request: Request, model: Mapping[str, Any], warnings: Sequenc
 def overlay(shared: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
     """`own` overrides `shared`, and so does its system message."""
     messages = own.get("messages")
-    opening = messages[0] if isinstance(messages, list) and messages else None
-    if isinstance(opening, dict) and opening.get("role") in ("system", "developer"):
+    if isinstance(messages, list) and any(
+        isinstance(m, dict) and m.get("role") in ("system", "developer") for m in messages
+    ):
         return {**shared, "system_prompt": None, **own}
     return {**shared, **own}

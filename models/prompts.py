@@ -42,7 +42,7 @@ def encode_chat(tokenizer: Any, system: str | None, turns: Messages, enough: int
         text = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
     except TemplateError as error:
         raise LabError(f"This model's chat template refuses the conversation: {error}") from error
-    if system and system.strip() not in text:
+    if any(m["content"].strip() not in text for m in messages if m["role"] == "system"):
         raise LabError(
             "This model's chat template drops system prompts, so a system or negative prompt would "
             "do nothing. Leave it out, or turn with_prompt off and write the whole prompt."

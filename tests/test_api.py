@@ -14,13 +14,14 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from decoding_lab import Lab
 from decoding_lab.access import Access
-from decoding_lab.api import completions
+from decoding_lab.api import completions, fields
+from decoding_lab.request import Request
 from tests.conftest import MODES
 from tests.load import run_load
 from tests.oracles import engine_of
 from tests.passes import slow_down
 from tests.serving import lab_of, serve, wait_until
-from tests.tiny import spell
+from tests.tiny import LETTERS, spell
 
 MESSAGES = [{"role": "user", "content": "Why?"}]
 CHAT = {"messages": MESSAGES, "max_tokens": 400, "ignore_eos": True}
@@ -100,6 +101,27 @@ def test_completions_are_raw_and_take_n_and_several_prompts(client, lab, base):
         streamed[chunk.choices[0].index] += chunk.choices[0].text
     assert streamed == texts
     assert [model.id for model in client.models.list()] == [client.models.retrieve(base).id]
+
+
+def test_a_reply_can_be_sent_back_with_names_and_later_system_messages(client, lab):
+    asked = {"model": "m", "max_tokens": 9, "seed": 1, "logit_bias": LETTERS}
+    reply = client.chat.completions.create(messages=MESSAGES, **asked).choices[0].message
+    later = [{"role": "developer", "content": "Be brief."}, MESSAGES[0] | {"name": "ada"}]
+    again = client.chat.completions.create(
+        messages=[*MESSAGES, reply.model_dump(), *later], **asked
+    )
+    written_out = f"u:Why?<eot>a:{reply.content}<eot>s:Be brief.<eot>u:Why?<eot>a:"
+    settings = {"with_prompt": False, "max_new_tokens": 9, "seed": 1, "logit_bias": LETTERS}
+    assert again.choices[0].message.content == lab.generate(written_out, **settings)["text"]
+
+
+def test_every_field_of_the_openai_package_is_honoured_harmless_or_refused_by_name():
+    ours = {*fields.Options.model_fields, *Request.model_fields, *fields.HARMLESS, *fields.LACKING}
+    for module in (
+        openai.types.completion_create_params,
+        openai.types.chat.completion_create_params,
+    ):
+        assert set(module.CompletionCreateParamsStreaming.__annotations__) - ours == set()
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -40,8 +40,11 @@ def test_a_negative_prompt_never_silently_does_nothing(lab, tmp_path):
     deaf = make_tokenizer(
         "{% for m in messages if m.role != 'system' %}{{ m.content }}{% endfor %}"
     )
-    with pytest.raises(LabError, match="drops system prompts"):
-        Lab(base_model=save_model(tmp_path, tokenizer=deaf)).generate("Why?", **GUIDED)
+    deaf_lab = Lab(base_model=save_model(tmp_path, tokenizer=deaf))
+    later = [{"role": "user", "content": "Why?"}, {"role": "system", "content": "Be brief."}]
+    for request in ({"prompt": "Why?", **GUIDED}, {"messages": later}):
+        with pytest.raises(LabError, match="drops system prompts"):
+            deaf_lab.generate(**request)
 
 
 def test_both_contexts_count_against_the_context(lab, base):

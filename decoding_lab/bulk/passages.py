@@ -24,7 +24,7 @@ def _before_question(request: Request, text: str) -> Request:
         return request.model_copy(update={"prompt": f"{text}\n\n{request.prompt}"})
     messages = request.messages[:]
     at = max(index for index, message in enumerate(messages) if message["role"] == "user")
-    messages[at] = {"role": "user", "content": f"{text}\n\n{messages[at]['content']}"}
+    messages[at] = {**messages[at], "content": f"{text}\n\n{messages[at]['content']}"}
     return request.model_copy(update={"messages": messages})
 
 
