@@ -36,7 +36,7 @@ class Engine:
         self._live: list[Job] = []
         self._turn = threading.Condition()
         self._is_advancing = False
-        self._closed_because: Exception | None = None
+        self.closed_because: Exception | None = None
 
     @property
     def cache_in_use(self) -> int:
@@ -47,7 +47,7 @@ class Engine:
             raise LabError(f"{job.cache_tokens} tokens can never fit a cache of {self.cache_size}.")
         with self._turn:
             self._waiting.append(job)
-            if self._closed_because:
+            if self.closed_because:
                 self._sweep_if_idle()
 
     def cancel(self, job: Job) -> None:
@@ -59,7 +59,7 @@ class Engine:
     def close(self, reason: Exception) -> None:
         """Every job, now and later, ends with `reason` as its error."""
         with self._turn:
-            self._closed_because = reason
+            self.closed_because = reason
             self._sweep_if_idle()
 
     def forget(self) -> None:
@@ -92,8 +92,8 @@ class Engine:
         for job in [*self._live, *self._waiting]:
             if job.cancelled and not job.done:
                 job.finish()
-            elif self._closed_because and not job.done:
-                job.finish(self._closed_because)
+            elif self.closed_because and not job.done:
+                job.finish(self.closed_because)
             if job.done and job.contexts:
                 self.kept.add(job)
                 if job.error:  # perhaps for lack of memory

@@ -25,6 +25,7 @@ class Candidate(TypedDict):
     draft_logprob: float | None
     final_probability: float
     removed_by: str | None
+    bytes: NotRequired[list[int]]  # if it holds only part of a character
 
 
 class Token(Candidate):

@@ -2,6 +2,7 @@
 
 import json
 import socket
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import urlsplit
 
@@ -19,7 +20,7 @@ from decoding_lab.request import Request
 from tests.conftest import MODES
 from tests.load import run_load
 from tests.oracles import engine_of
-from tests.passes import slow_down
+from tests.passes import slow_down, watch_passes
 from tests.serving import lab_of, serve, wait_until
 from tests.tiny import LETTERS, spell
 
@@ -133,6 +134,9 @@ def test_logprobs_cover_the_text_and_not_the_stop_string(client, stream):
     ]
     assert bytes(byte for entry in entries for byte in entry.bytes).decode() == "a🙂EN!"
     assert {len(entry.top_logprobs) for entry in entries} == {2}
+    others = [other for entry in entries for other in entry.top_logprobs if "<" not in other.token]
+    assert {len(other.bytes) for other in others} == {1}  # as is every token of this tokenizer
+    assert any(other.token.startswith("\\x") for other in others)
 
 
 @pytest.mark.parametrize(
@@ -280,6 +284,19 @@ def test_one_server_can_be_anothers_back_end(server, lab):
     assert [r["text"] for r in records] == [
         lab.generate("Why?", seed=s, max_new_tokens=20)["text"] for s in range(4)
     ]
+
+
+def test_a_shutdown_ends_calls_without_waiting_for_the_pass(base, monkeypatch):
+    with serve({"base_model": base}) as server, ThreadPoolExecutor() as pool:
+        release = threading.Event()
+        passes = watch_passes(lab_of(server), monkeypatch, lambda _: release.wait(60))
+        call = pool.submit(httpx.post, f"{server.url}v1/chat/completions", json=CHAT, timeout=20)
+        wait_until(lambda: passes)
+        server.host.close()
+        try:
+            assert call.result().status_code == 503
+        finally:
+            release.set()
 
 
 def test_a_small_load(server, lab):

@@ -50,6 +50,8 @@ def test_the_app_runs_as_a_space_and_ends_on_sigterm(base):
         "GRADIO_SSR_MODE": "true",
         "DECODING_LAB_BASE_MODEL": base,
         "DECODING_LAB_TEMPERATURE": "0.7",
+        "DECODING_LAB_ENABLE_STREAMING": "true",
+        "DECODING_LAB_RECENT_SIZE": "100",
     }
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     with subprocess.Popen(
@@ -70,8 +72,12 @@ def test_the_app_runs_as_a_space_and_ends_on_sigterm(base):
             )
             offered = json.loads(json.load(urllib.request.urlopen(request)))["answer"]
             assert (offered["defaults"]["temperature"], offered["flag_controls"]) == (0.7, [])
+            endless = {"prompt": "a", "max_tokens": 30_000, "ignore_eos": True, "stream": True}
+            stream = urllib.request.urlopen(f"{url}/v1/completions", json.dumps(endless).encode())
         finally:
             app.send_signal(signal.SIGTERM)
+        *_, error, done = stream.read().split(b"data: ")
+        assert (b"shutting down" in error, done) == (True, b"[DONE]\n\n")
         assert (app.stdout.read(), app.wait(20)) == ("", 0)
 
 

@@ -37,6 +37,12 @@ def test_characters_that_span_tokens_stream_whole_in_every_mode(lab, mode):
     assert records[-1]["text"] == BYTES.decode(tokens).rstrip("\ufffd")
 
 
+def test_a_token_that_is_part_of_a_character_is_named_by_its_bytes():
+    names, tokens = TokenNames(BYTES, []), BYTES.encode("a🙂", add_special_tokens=False)
+    assert "".join(names[token] for token in tokens) == r"a\xf0\x9f\x99\x82"
+    assert [names.raw.get(token) for token in tokens] == [None, *([b] for b in "🙂".encode())]
+
+
 def test_a_sentencepiece_completion_keeps_its_leading_space():
     pieces = ["▁Hello", "▁world", *(f"<0x{byte:02X}>" for byte in "中文".encode()[:6])]
     core = Tokenizer(
@@ -57,4 +63,4 @@ def test_a_sentencepiece_completion_keeps_its_leading_space():
             stream.add(token)
         assert stream.final_text() == expected
     names = TokenNames(tokenizer, [0])
-    assert (names[1], names[2]) == (" world", "<0xE4>")
+    assert (names[1], names[2]) == (" world", r"\xe4")

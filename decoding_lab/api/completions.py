@@ -23,6 +23,7 @@ from decoding_lab.records import Record
 BODY_BYTES = 4_000_000
 MOST_ANSWERS = 256  # running or waiting
 STALL_SECONDS = 30  # for a client to send its body, or to take a chunk
+SHUTDOWN_CHECK_SECONDS = 1  # a pass over a long prompt can outlast a shutdown
 EVENT_HEADERS = [
     (b"content-type", b"text/event-stream"),
     (b"cache-control", b"no-cache"),
@@ -46,14 +47,23 @@ async def _read_body(request: Request) -> bytes:
     return bytes(body)
 
 
+def _raise_any_error(runs: Sequence[Run]) -> None:
+    if error := next((run.error for run in runs if run.error), None):
+        raise as_api_error(error, 500)
+
+
 async def _states(runs: Sequence[Run], news: asyncio.Event) -> AsyncIterator[list[Record]]:
     """The records whenever there is news, until all are final."""
     while True:
-        await news.wait()
+        try:
+            async with asyncio.timeout(SHUTDOWN_CHECK_SECONDS):
+                await news.wait()
+        except TimeoutError:
+            _raise_any_error(runs)
+            continue
         news.clear()
         records = [run.record(is_final=run.is_done) for run in runs]
-        if error := next((run.error for run in runs if run.error), None):
-            raise as_api_error(error, 500)
+        _raise_any_error(runs)
         yield records
         if all(record["finish_reason"] for record in records):
             return

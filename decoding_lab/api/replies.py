@@ -11,12 +11,15 @@ from decoding_lab.records import Candidate, Record, Token
 STREAM_OPTIONS = ("include_usage",)
 
 
-def _entry(token: Candidate) -> dict[str, Any]:
-    return {
-        "token": token["text"],
-        "logprob": token["logprob"],
-        "bytes": list(token["text"].encode()),
-    }
+def _entry(token: Candidate, raw: list[int] | None = None) -> dict[str, Any]:
+    spelt = raw or list(token["text"].encode())
+    return {"token": token["text"], "logprob": token["logprob"], "bytes": spelt}
+
+
+def _chat_entry(token: Token, count: int) -> dict[str, Any]:
+    """The answer's own entries join to its text, in `bytes` as in `token`."""
+    others = [_entry(other, other.get("bytes")) for other in token["top"][:count]]
+    return {**_entry(token), "top_logprobs": others}
 
 
 class _Choice:
@@ -68,10 +71,7 @@ class Reply:
         taken = choice.take_tokens(record)
         tokens = [token for _, token in taken]
         if self._call.is_chat:
-            content = [
-                {**_entry(t), "top_logprobs": list(map(_entry, t["top"][:count]))} for t in tokens
-            ]
-            return {"content": content, "refusal": None}
+            return {"content": [_chat_entry(token, count) for token in tokens], "refusal": None}
         return {
             "tokens": [token["text"] for token in tokens],
             "token_logprobs": [token["logprob"] for token in tokens],

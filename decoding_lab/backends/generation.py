@@ -38,7 +38,7 @@ class Generation:
 
     @property
     def error(self) -> Exception | None:
-        return self.job.error
+        return self.job.error if self.job.done else self._engine.closed_because
 
     @property
     def progress(self) -> int:
@@ -86,6 +86,8 @@ class Generation:
 
     def _candidate(self, candidate: trace.Candidate) -> Candidate:
         fields: dict[str, Any] = {"id": candidate.id, "text": self._names[candidate.id]}
+        if candidate.id in self._names.raw:
+            fields["bytes"] = self._names.raw[candidate.id]
         return cast(Candidate, fields | vars(candidate))
 
     def _token(self, token: trace.TokenTrace, text: str) -> Token:

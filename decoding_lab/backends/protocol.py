@@ -20,7 +20,8 @@ class Run(Protocol):
     def is_done(self) -> bool: ...
 
     @property
-    def error(self) -> Exception | None: ...
+    def error(self) -> Exception | None:
+        """What ended it, or will when the running pass is over."""
 
     @property
     def progress(self) -> int:

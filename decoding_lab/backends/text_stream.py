@@ -1,10 +1,14 @@
 """An answer's text, as its tokens arrive."""
 
+import re
 from collections.abc import Collection, Sequence
 from typing import Any
 
+from transformers.convert_slow_tokenizer import bytes_to_unicode
+
 INCOMPLETE = "\ufffd"
 LONGEST_CHARACTER = 4  # bytes, and so tokens
+GPT2_BYTES = {letter: byte for byte, letter in bytes_to_unicode().items()}
 
 
 def decode(tokenizer: Any, tokens: Sequence[int]) -> str:
@@ -21,10 +25,20 @@ def _last_characters(tokenizer: Any, tokens: Sequence[int]) -> list[int]:
     return next((tail for tail in tails if INCOMPLETE not in decode(tokenizer, tail)), [])
 
 
+def _bytes_of(spelling: str) -> bytes:
+    """A vocabulary spells bytes as SentencePiece does, or as GPT-2 does."""
+    if single := re.fullmatch("<0x([0-9A-F]{2})>", spelling):
+        return bytes.fromhex(single[1])
+    if set(spelling) <= GPT2_BYTES.keys():
+        return bytes(map(GPT2_BYTES.__getitem__, spelling))
+    return spelling.encode()
+
+
 class TokenNames(dict[int, str]):
-    """Each token's text by itself. One that is part of a character shows as in the vocabulary."""
+    """Each token's text by itself. Bytes that are only part of a character show as escapes."""
 
     def __init__(self, tokenizer: Any, sample: Sequence[int]) -> None:
+        self.raw: dict[int, list[int]] = {}  # of the named tokens that have such bytes
         self._tokenizer = tokenizer
         self._anchor = _last_characters(tokenizer, sample)
         self._anchor_length = len(decode(tokenizer, self._anchor))
@@ -32,7 +46,8 @@ class TokenNames(dict[int, str]):
     def __missing__(self, token: int) -> str:
         text = decode(self._tokenizer, [*self._anchor, token])[self._anchor_length :]
         if INCOMPLETE in text:
-            text = self._tokenizer.convert_ids_to_tokens(token)
+            raw = _bytes_of(self._tokenizer.convert_ids_to_tokens(token))
+            text, self.raw[token] = raw.decode(errors="backslashreplace"), list(raw)
         self[token] = text
         return text
 

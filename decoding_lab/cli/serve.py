@@ -4,6 +4,7 @@ import contextlib
 import importlib
 import os
 import signal
+import time
 from typing import Annotated
 
 from cyclopts import Parameter, validators
@@ -76,6 +77,6 @@ def serve(
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with contextlib.suppress(KeyboardInterrupt):
         while page.server.thread.is_alive():
-            page.server.thread.join(0.5)
+            time.sleep(0.5)  # an interrupted `join` would mark the thread as ended, for `close` too
     served.close()
     page.close(verbose=False)
