@@ -7,9 +7,10 @@ import numpy as np
 
 SAMPLES = 15
 OPTIMISM = 0.1
+TRUSTED_STEPS = 5
 SHORTEST_SECONDS = 1e-9
 LEAST_WIDENING = 0.02  # of a pass, for each context and each token past the longest draft measured
-FORGET_AFTER = 200  # checks; a length that once looked slow then gets another try
+FORGET_AFTER = 200  # checks; a length or a draft that once looked slow then gets another try
 
 
 class Costs:
@@ -21,11 +22,12 @@ class Costs:
 
     def __init__(self, contexts: int) -> None:
         self._least_widening = min(LEAST_WIDENING * contexts, 1)
+        self._is_narrow = contexts <= 2
         self._pace = 1.0
         self._draft_steps: deque[float] = deque(maxlen=SAMPLES)
         self._checks: dict[int, deque[float]] = defaultdict(lambda: deque(maxlen=SAMPLES))
         self._last_seen: dict[int, int] = {}
-        self._count = 0
+        self._count = self._last_drafted = 0
         self._lengths: list[int] = []
         self._curve: list[float] = []
 
@@ -35,7 +37,9 @@ class Costs:
 
     @property
     def draft_step(self) -> float:
-        return median(self._draft_steps) * self._pace if self._draft_steps else 0.0
+        """Too low until it is well known: a first step is slow, and only drafting corrects that."""
+        trust = min(len(self._draft_steps) / TRUSTED_STEPS, 1) ** 2
+        return median(self._draft_steps) * self._pace * trust if trust else 0.0
 
     def check(self, length: int) -> float:
         """Seconds for the target to check a draft of `length`."""
@@ -48,18 +52,27 @@ class Costs:
 
     def record_draft_step(self, seconds: float) -> None:
         self._draft_steps.append(seconds / self._pace)
+        self._last_drafted = self._count
 
     def record_check(self, length: int, seconds: float) -> None:
         seconds = max(seconds, SHORTEST_SECONDS)
         if length in self._checks:
             surprise = seconds / (median(self._checks[length]) * self._pace)
             self._pace *= min(max(surprise, 0.5), 2) ** 0.25
-        self._checks[length].append(seconds / self._pace)
+        # A width's first pass also prepares it, which would make a narrow one look slow.
+        if length in self._last_seen or not (self._checks and self._is_narrow):
+            self._checks[length].append(seconds / self._pace)
         self._count += 1
         self._last_seen[length] = self._count
-        for stale in [n for n in self._checks if self._count - self._last_seen[n] > FORGET_AFTER]:
-            del self._checks[stale]
-        self._fit()
+        for stale in [
+            n for n, seen in self._last_seen.items() if self._count - seen > FORGET_AFTER
+        ]:
+            del self._last_seen[stale]
+            self._checks.pop(stale, None)
+        if self._count - self._last_drafted > FORGET_AFTER:
+            self._draft_steps.clear()
+        if self._checks:
+            self._fit()
 
     def _fit(self) -> None:
         """Fit a rising, convex curve under the measurements.

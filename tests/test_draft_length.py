@@ -1,6 +1,8 @@
 """The cost schedule, on simulated models whose passes advance an injected clock."""
 
+from collections import Counter
 from dataclasses import dataclass, field
+from itertools import chain, repeat
 from statistics import mean
 
 import numpy as np
@@ -55,11 +57,15 @@ class Simulated:
 
 
 def simulate(
-    is_right, length=-1, draft_seconds=0.1, pass_seconds=lambda rows: 1 + 0.03 * rows, jobs=1
+    is_right,
+    length=-1,
+    draft_seconds=lambda rows: 0.1,
+    pass_seconds=lambda rows: 1 + 0.03 * rows,
+    jobs=1,
 ):
     clock = [0.0]
     target = Simulated(clock, pass_seconds, lambda place: True)
-    draft = Simulated(clock, lambda rows: draft_seconds, is_right)
+    draft = Simulated(clock, draft_seconds, is_right)
     decoder = Decoder(target, draft, Limits(1000 * jobs, 0, jobs), clock=lambda: clock[0])
     speculation = Speculation("model", length, "cost", "coupled", reach=999)
     task = Task([0], 400, Sampling(temperature=0), speculation=speculation)
@@ -81,11 +87,32 @@ def test_a_useless_draft_costs_little():
 
 
 @pytest.mark.parametrize(
-    "machine", [{"draft_seconds": 1.2}, {"pass_seconds": lambda rows: rows}], ids=["draft", "width"]
+    "machine",
+    [{"draft_seconds": lambda rows: 1.2}, {"pass_seconds": lambda rows: rows}],
+    ids=["draft", "width"],
 )
 def test_nothing_is_drafted_where_it_cannot_pay(machine):
     lengths, _ = simulate(lambda place: place % 4 > 0, **machine)
     assert mean(lengths[50:]) < 0.7
+
+
+@pytest.mark.parametrize(("slow_passes", "recovered"), [(2, 30), (7, 300)], ids=["cold", "busy"])
+def test_a_draft_that_was_slow_at_first_gets_another_try(slow_passes, recovered):
+    seconds = chain([1.2] * slow_passes, repeat(0.1))
+    is_right = (np.random.default_rng(0).random(500) < 0.6).__getitem__
+    lengths, _ = simulate(is_right, draft_seconds=lambda rows: next(seconds))
+    assert mean(lengths[recovered : recovered + 70]) > 1.5
+
+
+def test_the_slow_first_pass_of_each_width_is_not_held_against_it():
+    widths = Counter()
+
+    def pass_seconds(rows):
+        widths[rows] += 1
+        return 1 + 0.03 * rows + 3 * (rows > 2 and widths[rows] == 1)
+
+    is_right = (np.random.default_rng(0).random(500) < 0.75).__getitem__
+    assert mean(simulate(is_right, pass_seconds=pass_seconds)[0][20:150]) > 2.5
 
 
 @pytest.mark.parametrize("accuracy", [0.5, 0.75, 0.9])
