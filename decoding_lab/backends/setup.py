@@ -52,10 +52,10 @@ class Setup:
         self.draft = Checkpoint(self._draft_spec(flags.draft)) if flags.draft else None
         if self.draft:
             self.draft.check_drafts_for(self.target)
-        self._recipes = [Recipe(c, self.hardware) for c in (self.target, self.draft) if c]
+        self.recipes = [Recipe(c, self.hardware) for c in (self.target, self.draft) if c]
         for checkpoint in filter(None, (self.target, self.draft)):
             self._check_window(checkpoint)
-        self.weight_bytes = sum(recipe.weight_bytes for recipe in self._recipes)
+        self.weight_bytes = sum(recipe.weight_bytes for recipe in self.recipes)
         self.hardware.check_room(self.weight_bytes, reclaimable_bytes)
 
     def _draft_spec(self, base: str) -> ModelSpec:
@@ -105,4 +105,4 @@ class Setup:
         return Variant(lora_scale, max(2 * seen / checkpoint.context_limit - 1, 1.0))
 
     def load(self) -> BuiltIn:
-        return BuiltIn(self, *map(load_model, self._recipes))
+        return BuiltIn(self, *map(load_model, self.recipes))

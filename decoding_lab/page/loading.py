@@ -45,9 +45,10 @@ def chosen_flags(
 def _draft_fit(setup: Setup) -> str:
     if not setup.draft:
         return "There is no draft, so speculation is by lookup."
-    share = setup.draft.parameters / setup.target.parameters
+    target, draft = (recipe.weight_bytes for recipe in setup.recipes)  # a pass reads them all
+    share = draft / target
     verdict = "" if share < 0.25 else " That is probably too large to save time."
-    return f"The draft fits: it has the base's tokenizer, and {share:.0%} of its size.{verdict}"
+    return f"The draft fits: it has the base's tokenizer, and {share:.0%} of its bytes.{verdict}"
 
 
 def facts(lab: Lab) -> list[tuple[str, str]]:

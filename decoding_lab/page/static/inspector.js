@@ -37,7 +37,7 @@ function distribution({ number, record, branch }, index) {
   return h(
     "div",
     {},
-    h("h4", {}, `Lane ${number}, token ${index + 1}: `, h("code", {}, visible(token.text))),
+    h("h4", {}, `Lane ${number}, token ${index + 1}: `, h("code", {}, visible(candidates.find(({ id }) => id === token.id).text))),
     h("p", { class: "muted" }, details),
     table(["Token", ...stages.map((stage) => STAGES[stage]), "Final"], rows, { class: "candidates" }),
   );
