@@ -14,11 +14,12 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from models.kernels.compiler import Target
-from models.kernels.packed import Arena, PackedMatrix, new_rows, pad
+from models.kernels.packed import Arena, PackedMatrix, new_rows
 from models.kernels.program import Program
 from models.lora import is_plain_lora
 
 Dense: TypeAlias = nn.Linear | Conv1D
+NARROW_ROWS = 6  # up to here a product is about as quick as preparing it, so that is done once
 
 
 def weight_of(layer: Dense) -> torch.Tensor:
@@ -63,13 +64,24 @@ class PackedLinear(nn.Module):
         self._outputs = len(weight_of(layer))
         self._matrix = packer.pack([layer])
         self._target = packer.target
+        self._kept: dict[torch.Size, tuple[torch.Tensor, Program, torch.Tensor]] = {}
+
+    def _prepare(self, shape: torch.Size) -> tuple[torch.Tensor, Program, torch.Tensor]:
+        """Where the input goes, the program, and where it leaves the output."""
+        count, program = shape[:-1].numel(), Program(self._target)
+        rows, output = new_rows(count, shape[-1]), new_rows(count, self._outputs)
+        self._matrix.multiply(program, rows, output)
+        rows, output = (torch.unflatten(part, 0, shape[:-1]) for part in (rows, output))
+        prepared = rows[..., : shape[-1]], program, output[..., : self._outputs]
+        if count <= NARROW_ROWS:
+            self._kept[shape] = prepared
+        return prepared
 
     def forward(self, source: torch.Tensor) -> torch.Tensor:
-        rows = pad(source.flatten(0, -2))
-        output, program = new_rows(len(rows), self._outputs), Program(self._target)
-        self._matrix.multiply(program, rows, output)
+        rows, program, output = self._kept.get(source.shape) or self._prepare(source.shape)
+        rows.copy_(source)
         program.run()
-        return torch.unflatten(output[:, : self._outputs].contiguous(), 0, source.shape[:-1])
+        return output.clone(memory_format=torch.contiguous_format)
 
 
 class Int8Linear(nn.Module):

@@ -72,16 +72,16 @@ def optimise(source: str, machine: llvm.TargetMachine) -> llvm.ModuleRef:
 
 
 @cache
-def _compile(kernel: Kernel, target: Target, **constants: Any) -> llvm.ExecutionEngine:
+def _compile(kernel: Kernel, target: Target, **constants: Any) -> tuple[int, llvm.ExecutionEngine]:
     machine = llvm.Target.from_default_triple().create_target_machine(
         cpu=target.cpu, features=target.features, opt=3, jit=True
     )
     module = optimise(write_module(kernel, {"target": target, **constants}), machine)
     engine = llvm.create_mcjit_compiler(module, machine)
     engine.finalize_object()
-    return engine
+    return engine.get_function_address(kernel.__name__), engine
 
 
 def address_of(kernel: Kernel, target: Target, **constants: Any) -> int:
     """The kernel's machine code, which lives as long as the process."""
-    return int(_compile(kernel, target, **constants).get_function_address(kernel.__name__))
+    return _compile(kernel, target, **constants)[0]
