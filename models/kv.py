@@ -7,12 +7,13 @@ from typing import cast
 import torch
 from transformers import PreTrainedConfig
 
-from decoding.protocol import REWIND_TOKENS, UNLIMITED, Context, Runner, Variant
+from decoding.protocol import REWIND_TOKENS, Context, Runner, Variant
 from models.memory import map_bytes
 from models.positions import Window
 
 SCALE_BYTES = 4  # for each vector of an 8-bit cache
 KEY_BLOCK = 64  # cells that the CPU kernels read, and so copy, as one
+MOST_EXTRA_CELLS = 4096  # a system refuses to map more than it has, even unwritten
 
 
 def _whole_blocks(cells: int) -> int:
@@ -76,7 +77,8 @@ class Slot:
         if self._whole is None:
             layout, window = self._layout, self._layout.window
             # Unwritten cells cost nothing, and let the next turn of a chat go on in this memory.
-            cells = _whole_blocks(min(2 * self.capacity, window.capacity if window else UNLIMITED))
+            roomy = self.capacity + min(self.capacity, MOST_EXTRA_CELLS)
+            cells = _whole_blocks(min(roomy, window.capacity) if window else roomy)
             memory = map_bytes(cells * layout.token_bytes, huge_pages=False)
             self._whole = memory.view(layout.dtype).view(layout.layers, *layout.shape(cells))
         return self._whole
