@@ -25,7 +25,7 @@ DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.int8]
 @pytest.fixture(scope="module", params=[8, 16])
 def target(request):
     """LLVM splits vectors that are too wide, so any CPU can run the AVX-512 shapes."""
-    return replace(HOST, lanes=request.param, block_rows={8: 6, 16: 8}[request.param])
+    return replace(HOST, lanes=request.param, has_bfloat16_dot=False)
 
 
 def multiply(target, matrix, rows):
@@ -54,6 +54,18 @@ def test_a_product_matches_torch_and_no_row_depends_on_the_others(
         together[:, :outputs], rows @ stored.T + bias, atol=tolerance, rtol=0
     )
     assert torch.equal(together, torch.cat([multiply(target, matrix, row[None]) for row in rows]))
+
+
+@pytest.mark.skipif(not (HOST and HOST.has_bfloat16_dot), reason="needs AMD's Zen 4 or later")
+@given(st.integers(1, 20), st.integers(1, 150), st.integers(8, 700))
+def test_the_bfloat16_dot_product_rounds_rows_as_torch_does(count, outputs, inputs):
+    torch.manual_seed(count)
+    weight, rows = torch.randn(outputs, inputs), torch.randn(count, inputs)
+    matrix = PackedMatrix(Arena(HOST), torch.bfloat16, [weight])
+    together = multiply(HOST, matrix, rows)
+    expected = rows.bfloat16().float() @ weight.bfloat16().float().T
+    torch.testing.assert_close(together[:, :outputs], expected, atol=1e-5 * inputs**0.5, rtol=0)
+    assert torch.equal(together, torch.cat([multiply(HOST, matrix, row[None]) for row in rows]))
 
 
 def test_int8_sums_do_not_overflow_and_small_features_survive_an_outlier(target):

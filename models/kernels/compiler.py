@@ -22,7 +22,8 @@ class Target:
     cpu: str
     features: str
     lanes: int  # floats in a vector
-    block_rows: int  # rows of a matrix product whose sums fit in registers
+    has_bfloat16_dot: bool = False  # one that is quicker than two multiply-adds
+    block_rows: int = 6  # rows whose sums fit in AVX2's registers; AVX-512 is no quicker with 8
 
     @property
     def panel(self) -> int:
@@ -38,11 +39,13 @@ def host_target() -> Target | None:
     host = (llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten())
     capability = torch.backends.cpu.get_cpu_capability()
     if capability == "AVX512":
-        return Target(*host, lanes=16, block_rows=8)
+        is_zen = host[0].startswith("znver")  # elsewhere the instruction's speed is unmeasured
+        has_dot = is_zen and "+avx512bf16" in host[1].split(",")
+        return Target(*host, lanes=16, has_bfloat16_dot=has_dot)
     if capability == "AVX2":
-        return Target("x86-64-v3", "", lanes=8, block_rows=6)
+        return Target("x86-64-v3", "", lanes=8)
     if platform.machine() in ("aarch64", "arm64"):
-        return Target(*host, lanes=8, block_rows=6)
+        return Target(*host, lanes=8)
     return None
 
 

@@ -12,8 +12,16 @@ from typing import Any
 
 from llvmlite import ir
 
+
+class BFloatType(ir.Type):  # type: ignore[misc]
+    """LLVM has this type, and llvmlite does not name it."""
+
+    def _to_string(self) -> str:
+        return "bfloat"
+
+
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
-F16, F32 = ir.HalfType(), ir.FloatType()
+BF16, F16, F32 = BFloatType(), ir.HalfType(), ir.FloatType()
 POINTER, VOID = ir.PointerType(), ir.VoidType()
 CACHE_LINE = 64  # bytes
 

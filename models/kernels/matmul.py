@@ -12,8 +12,19 @@ import torch
 from llvmlite import ir
 
 from models.kernels.compiler import Target
-from models.kernels.floats import STORAGE, join, load_split
-from models.kernels.language import CACHE_LINE, F32, I8, I16, I32, Array, Code, Value, Variable
+from models.kernels.floats import STORAGE, join, load_split, narrow
+from models.kernels.language import (
+    BF16,
+    CACHE_LINE,
+    F32,
+    I8,
+    I16,
+    I32,
+    Array,
+    Code,
+    Value,
+    Variable,
+)
 
 PLANES = 2
 FLOAT_RUN, INT8_RUN = 2, 4  # inputs that lie together in a plane
@@ -130,6 +141,61 @@ def float_matmul(
         return [join(low.get(), high.get(), storage) for low, high in sums]
 
     packed = Weights(weights, plane_bytes, depth * input_bytes / PLANES, FLOAT_RUN * input_bytes)
+    _each_block(code, target, product, rows, packed, Output(output, stride, bias, accumulate))
+
+
+def round_rows(
+    code: Code,
+    source: Value,
+    source_stride: Value,
+    depth: Value,
+    output: Value,
+    stride: Value,
+    *,
+    target: Target,
+) -> None:
+    """Rows as bfloat16."""
+    for row in code.range(code.start, code.stop):
+        for position in code.range(0, depth, target.panel):
+            values = code.array(source).load(row * source_stride + position, target.panel)
+            code.array(output, I16).store(row * stride + position, narrow(values, I16))
+
+
+def bfloat16_matmul(
+    code: Code,
+    source: Value,
+    source_stride: Value,
+    rows: Value,
+    depth: Value,
+    weights: Value,
+    plane_bytes: Value,
+    output: Value,
+    stride: Value,
+    bias: Value,
+    accumulate: Value,
+    *,
+    target: Target,
+) -> None:
+    """bfloat16 rows times bfloat16 weights whose runs are laid out [column, pair of inputs]."""
+    width, lanes = target.panel, target.lanes
+    add_pair_products = f"llvm.x86.avx512bf16.dpbf16ps.{32 * lanes}"
+
+    def product(panel: Value, first: Value, count: int, reader: PanelReader) -> list[Value]:
+        inputs = [code.array(source, I16).at((first + row) * source_stride) for row in range(count)]
+        zero = code.constant(0, F32, lanes)
+        sums = [(Variable(zero), Variable(zero)) for _ in inputs]
+        for position in code.range(0, depth, PLANES * FLOAT_RUN):
+            for plane, run in enumerate(reader.next_runs(BF16)):
+                halves = [run.load(half * width, width) for half in range(2)]
+                for row, row_sums in zip(inputs, sums, strict=True):
+                    pair = row.at(position).view(I32).load(plane)
+                    pairs = pair.broadcast(lanes).reinterpret(BF16, width)
+                    for half, total in zip(halves, row_sums, strict=True):
+                        operands = (total.get(), half, pairs)
+                        total.set(code.call(add_pair_products, zero.raw.type, *operands))
+        return [join(low.get(), high.get(), F32) for low, high in sums]
+
+    packed = Weights(weights, plane_bytes, depth * width * 2 / PLANES, FLOAT_RUN * width * 2)
     _each_block(code, target, product, rows, packed, Output(output, stride, bias, accumulate))
 
 

@@ -60,6 +60,7 @@ class PackedMatrix:
         biases: Sequence[torch.Tensor | None] = (),
     ) -> None:
         self.dtype = dtype
+        self._rounds_rows = dtype == torch.bfloat16 and arena.target.has_bfloat16_dot
         *self.offsets, self.width = accumulate((aligned(len(w)) for w in weights), initial=0)
         self._depth = depth = aligned(weights[0].shape[1])
         self._panel = panel = arena.target.panel
@@ -89,6 +90,9 @@ class PackedMatrix:
             self._scales[span] = scales.view(-1, self._panel, groups.shape[1]).transpose(1, 2)
             rows = (groups / scales).round_().to(torch.int8).view(torch.int16)  # pairs move as one
             destination, run = destination.view(torch.int16), matmul.INT8_RUN // 2
+        elif self._rounds_rows:
+            rows = rows.to(self.dtype).view(torch.int32)
+            destination, run = destination.view(torch.int32), matmul.FLOAT_RUN // 2
         # [panel, column, turn, plane, input] to [plane, panel, turn, input, column]
         dealt = rows.view(destination.shape[1], self._panel, -1, matmul.PLANES, run)
         dealt = dealt.permute(3, 0, 2, 4, 1)
@@ -100,16 +104,20 @@ class PackedMatrix:
         """Add the steps for `output = source @ weight.T + bias`, or `+=`, over aligned rows."""
         if not (rows := len(source)):
             return
+        given = (source, source.stride(0))
         weights = (rows, self._depth, self._weights, self._weights[0].nbytes)
         result = (output, output.stride(0), self._bias, add)
-        if self.dtype != torch.int8:
-            arguments = (source, source.stride(0), *weights, *result)
+        if self.dtype == torch.int8:
+            whole = program.scratch("quantized rows", (rows, self._depth), torch.int16)
+            scales = program.scratch("row scales", (rows,), torch.float32)
+            program.add(matmul.quantize_rows, rows, *given, self._depth, whole, scales)
+            groups = (self._group, self._scales)
+            program.add(matmul.int8_matmul, self._panels, whole, scales, *weights, *groups, *result)
+        elif self._rounds_rows:
+            stride = self._depth + ALIGNMENT  # rows a power of two apart would share a cache set
+            rounded = program.scratch("rounded rows", (rows, stride), self.dtype)
+            program.add(matmul.round_rows, rows, *given, self._depth, rounded, stride)
+            program.add(matmul.bfloat16_matmul, self._panels, rounded, stride, *weights, *result)
+        else:
+            arguments = (*given, *weights, *result)
             program.add(matmul.float_matmul, self._panels, *arguments, dtype=self.dtype)
-            return
-        whole = program.scratch("quantized rows", (rows, self._depth), torch.int16)
-        scales = program.scratch("row scales", (rows,), torch.float32)
-        program.add(
-            matmul.quantize_rows, rows, source, source.stride(0), self._depth, whole, scales
-        )
-        groups = (self._group, self._scales)
-        program.add(matmul.int8_matmul, self._panels, whole, scales, *weights, *groups, *result)
