@@ -9,7 +9,7 @@ from decoding.protocol import UNLIMITED
 from models.batch import Batch
 from models.kernels.attention import attend
 from models.kernels.cache import store
-from models.kernels.compiler import Target
+from models.kernels.compiler import BLOCK_ROWS, Target
 from models.kernels.program import Program
 from models.kv import KVLayout
 from models.rotation import Rotation
@@ -73,7 +73,7 @@ def add_attention(
     program.add(
         attend, rows * heads, query, sink_query, query.stride(0), output, output.stride(0),
         *where, heads // layout.heads, reach, torch.tensor(scaling, dtype=torch.float32),
-        best_together=program.target.block_rows, window=layout.window, **shape,
+        best_together=BLOCK_ROWS, window=layout.window, **shape,
     )  # fmt: skip
 
 

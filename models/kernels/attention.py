@@ -11,7 +11,7 @@ from collections.abc import Iterator
 import torch
 
 from models.kernels.cache import Head, Place
-from models.kernels.compiler import Target
+from models.kernels.compiler import BLOCK_ROWS, Target
 from models.kernels.floats import exp, join, load_split
 from models.kernels.language import CACHE_LINE, F32, I32, I64, Array, Code, Value, Variable
 from models.kv import KEY_BLOCK
@@ -26,18 +26,17 @@ def _side_by_side(panels: int, queries: int) -> int:
 
 
 class Bundle:
-    """Up to `target.block_rows` queries, and their running sums."""
+    """Up to `BLOCK_ROWS` queries, and their running sums."""
 
     def __init__(self, code: Code, target: Target, head_dim: int, dtype: torch.dtype) -> None:
         self._code, self._target, self._head_dim = code, target, head_dim
         self._line = CACHE_LINE // dtype.itemsize
         self._width = math.gcd(head_dim, target.panel)
-        most = target.block_rows
-        self.queries = code.stack(F32, most * head_dim)
-        self.firsts, self.ends = (code.stack(I64, most) for _ in range(2))  # the cells each sees
-        self._weights = code.stack(F32, most * KEY_BLOCK)
-        self._mixed = code.stack(F32, most * head_dim)  # in the order of `load_split`
-        self._peaks, self._masses, self._fades = (code.stack(F32, most) for _ in range(3))
+        self.queries = code.stack(F32, BLOCK_ROWS * head_dim)
+        self.firsts, self.ends = (code.stack(I64, BLOCK_ROWS) for _ in range(2))  # cells each sees
+        self._weights = code.stack(F32, BLOCK_ROWS * KEY_BLOCK)
+        self._mixed = code.stack(F32, BLOCK_ROWS * head_dim)  # in the order of `load_split`
+        self._peaks, self._masses, self._fades = (code.stack(F32, BLOCK_ROWS) for _ in range(3))
 
     def clear(self, query: Value) -> None:
         self._mixed.store(query * self._head_dim, self._code.constant(0, F32, self._head_dim))
@@ -50,11 +49,11 @@ class Bundle:
         with code.when(first.compare("<", end)):
             for block in code.range(first - first % KEY_BLOCK, end, KEY_BLOCK):
                 cells = ((first - block).at_least(0), (end - block).at_most(KEY_BLOCK))
-                for known in code.cases(count, self._target.block_rows):
+                for known in code.cases(count, BLOCK_ROWS):
                     self._score(head, block, *cells, known)
                 for query in code.range(0, count):
                     self._weigh(query, block)
-                for known in code.cases(count, self._target.block_rows):
+                for known in code.cases(count, BLOCK_ROWS):
                     self._mix(head, block, *cells, known)
 
     def _fetch(self, memory: Array, elements: int) -> None:
@@ -207,7 +206,7 @@ def attend(
         kv_head, first = next_item.get() / (rows * group), next_item.get() % (rows * group)
         place, members = Place(code, places, first / group), Variable(code.integer(1))
         room = (code.stop - next_item.get()).at_most(rows * group - first)
-        for query in code.range(1, room.at_most(target.block_rows)):
+        for query in code.range(1, room.at_most(BLOCK_ROWS)):
             other = Place(code, places, (first + query) / group)
             with code.when(other.slot.compare("==", place.slot)):
                 members.add(1)

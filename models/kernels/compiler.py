@@ -14,6 +14,8 @@ from models.kernels.language import Code
 
 Kernel = Callable[..., None]
 
+BLOCK_ROWS = 6  # rows whose sums fit in AVX2's registers; AVX-512 is no quicker with 8
+
 
 @dataclass(frozen=True)
 class Target:
@@ -23,7 +25,6 @@ class Target:
     features: str
     lanes: int  # floats in a vector
     has_bfloat16_dot: bool = False  # one that is quicker than two multiply-adds
-    block_rows: int = 6  # rows whose sums fit in AVX2's registers; AVX-512 is no quicker with 8
 
     @property
     def panel(self) -> int:

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import torch
 from llvmlite import ir
 
-from models.kernels.compiler import Target
+from models.kernels.compiler import BLOCK_ROWS, Target
 from models.kernels.floats import STORAGE, join, load_split, narrow
 from models.kernels.language import (
     BF16,
@@ -83,8 +83,8 @@ BlockProduct = Callable[[Value, Value, int, PanelReader], list[Value]]
 def _each_block(
     code: Code, target: Target, product: BlockProduct, rows: Value, weights: Weights, output: Output
 ) -> None:
-    blocks = (rows + (target.block_rows - 1)) / target.block_rows
-    sums = code.stack(F32, target.block_rows * target.panel)
+    blocks = (rows + (BLOCK_ROWS - 1)) / BLOCK_ROWS
+    sums = code.stack(F32, BLOCK_ROWS * target.panel)
     for panel in code.range(code.start, code.stop):
         memory = code.array(weights.address, I8).at(panel * weights.panel_bytes)
         looks_ahead = blocks.compare(">", 1) & (panel + 1).compare("<", code.stop)
@@ -93,7 +93,7 @@ def _each_block(
         for block in code.range(0, blocks):
             first, end = rows * block / blocks, rows * (block + 1) / blocks
             share = looks_ahead.choose(weights.panel_bytes * (blocks + block) / blocks, 0)
-            for count in code.cases(end - first, target.block_rows):
+            for count in code.cases(end - first, BLOCK_ROWS):
                 reader = PanelReader(weights, memory, memory.at(share), pace)
                 for row, total in enumerate(product(panel, first, count, reader)):
                     sums.store(row * target.panel, total)

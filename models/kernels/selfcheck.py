@@ -5,7 +5,7 @@ from functools import cache
 
 import torch
 
-from models.kernels.compiler import Target
+from models.kernels.compiler import BLOCK_ROWS, Target
 from models.kernels.packed import Arena, PackedMatrix, new_rows
 from models.kernels.program import Program
 
@@ -17,7 +17,7 @@ def matches_torch(target: Target, dtype: torch.dtype) -> bool:
     generator = torch.Generator().manual_seed(0)
     weight = torch.randn(96, 512, generator=generator, dtype=torch.float32)
     weight = weight if dtype == torch.int8 else weight.to(dtype)
-    rows = torch.randn(target.block_rows + 1, 512, generator=generator, dtype=torch.float32)
+    rows = torch.randn(BLOCK_ROWS + 1, 512, generator=generator, dtype=torch.float32)
     rows = rows.bfloat16().float()  # so that a kernel which rounds them changes nothing
     output, program = new_rows(len(rows), len(weight)), Program(target)
     PackedMatrix(Arena(target), dtype, [weight]).multiply(program, rows, output)
