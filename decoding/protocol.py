@@ -25,11 +25,28 @@ def in_brief(cause: object) -> str:
 
 
 @dataclass(frozen=True)
+class DynamicRope:
+    """A model's own rule for stretching RoPE, more and more as a text outgrows `trained_length`."""
+
+    factor: float
+    trained_length: int
+
+    def alpha(self, length: int) -> float:
+        return max(self.factor * length / self.trained_length - (self.factor - 1), 1.0)
+
+
+@dataclass(frozen=True)
 class Variant:
     """What, beside its tokens, decides a context's cache."""
 
     lora_scale: float = 1.0
     ntk_alpha: float = 1.0
+    dynamic_rope: DynamicRope | None = None
+
+    def alphas(self, positions: range) -> list[float]:
+        if not (rope := self.dynamic_rope):
+            return [self.ntk_alpha] * len(positions)
+        return [max(self.ntk_alpha, rope.alpha(position + 1)) for position in positions]
 
 
 class Context(Protocol):

@@ -9,21 +9,20 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-import torch
-
 from decoding.protocol import LabError
 from decoding_lab.backends.protocol import Unavailable
 from decoding_lab.backends.setup import Setup
 from decoding_lab.lab import Lab, backend_of, built_in, load_lab
 from decoding_lab.model_settings import ModelSettings
+from models.hardware import Hardware
 
 GRACE_SECONDS = 20  # for running answers to end, before their model goes
 HEADROOM = 1.3  # times a model's weights, to load it beside the old one
 
 
-def _return_memory() -> None:
+def _return_memory(hardware: Hardware) -> None:
     gc.collect()
-    torch.cuda.empty_cache()
+    hardware.empty_cache()
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
 
@@ -62,7 +61,7 @@ class Host:
             raise Unavailable("Another model is loading. Wait until that is done.")
         old = built_in(self._lab).setup if self._lab else None
         try:
-            if setup.weight_bytes * HEADROOM > setup.hardware.free_bytes():
+            if setup.peak_bytes * HEADROOM > setup.hardware.free_bytes():
                 self._swap(None, report)
             report("Loading the weights")
             try:
@@ -72,7 +71,7 @@ class Host:
             else:
                 self._swap(lab, report)
                 return lab.model
-            _return_memory()
+            _return_memory(setup.hardware)
             if old and self._lab is None:
                 report("That failed. Loading the old model again")
                 self._swap(load_lab(old), report)
@@ -90,8 +89,9 @@ class Host:
             if not self._change.wait_for(lambda: not self._borrowers[key], GRACE_SECONDS):
                 backend_of(old).close("Another model was loaded.")
                 self._change.wait_for(lambda: not self._borrowers[key], GRACE_SECONDS)
+        hardware = built_in(old).setup.hardware
         del old
-        _return_memory()
+        _return_memory(hardware)
 
     def close(self) -> None:
         """End all running answers."""

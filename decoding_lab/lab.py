@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import warnings
 from collections.abc import Generator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, cast
 
@@ -28,6 +29,8 @@ class Lab:
     def __init__(self, **flags: Any) -> None:
         """Takes the model flags, such as `base_model`, `draft_base_model` and `dtype`."""
         self._backend = prepare(parse(ModelSettings, flags)).load()
+        for warning in self._backend.warnings:
+            warnings.warn(warning, stacklevel=2)
 
     @property
     def model(self) -> dict[str, Any]:

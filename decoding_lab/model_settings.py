@@ -17,9 +17,12 @@ LOCATIONS = (
 # These describe one machine or one operator's trust, and do not change what is asked.
 LOCAL_FLAGS = {
     "gpus", "only_cpu", "cache_size", "max_batch_size", "trust_remote_code", "vllm_timeout",
+    "vllm_gpu_memory_utilization",
 }  # fmt: skip
 FLAG_NEEDS = {
     "vllm_draft_k": "use_vllm",
+    "vllm_max_model_len": "use_vllm",
+    "vllm_gpu_memory_utilization": "use_vllm",
     "vllm_timeout": "vllm_url",
     "alpha": "use_ntk",
     "start_size": "enable_streaming",
@@ -37,7 +40,7 @@ def _location(value: Any) -> Any:
 def _gpu_list(value: Any) -> Any:
     if isinstance(value, list | tuple | int):
         return ",".join(map(str, [value] if isinstance(value, int) else value))
-    return value.replace(" ", "") if isinstance(value, str) else value
+    return (value.replace(" ", "") or None) if isinstance(value, str) else value
 
 
 def _alpha(value: Any) -> Any:
@@ -53,11 +56,15 @@ Dtype = Literal["auto", "float32", "bfloat16", "float16", "int8"]
 
 class ModelSettings(Definitions):
     base_model: Annotated[str, BeforeValidator(_location)] = Field(
-        DEFAULT_BASE, description="A Hugging Face id, or a folder."
+        DEFAULT_BASE, description="A Hugging Face id, a folder, or a .gguf file."
     )
+    gguf_file: Location = Field(None, description="A GGUF file inside base_model, to load from.")
     lora_model: Location = Field(None, description="A PEFT adapter: an id, or a folder.")
     tokenizer_path: Location = Field(
         None, description="The tokenizer. By default the adapter's if it has one, else the base's."
+    )
+    chat_template: Location = Field(
+        None, description="A Jinja file, or llama2, alpaca or chatqa. By default, the model's own."
     )
     load_in_8bit: bool = Field(False, description="Quantize to 8 bits with bitsandbytes.")
     load_in_4bit: bool = Field(False, description="Quantize to 4 bits (NF4) with bitsandbytes.")
@@ -107,6 +114,12 @@ class ModelSettings(Definitions):
     max_batch_size: int = Field(32, ge=1, le=4096, description="The most requests in flight.")
     use_vllm: bool = Field(False, description="Run vLLM in this process, in place of our engine.")
     vllm_draft_k: int = Field(4, ge=1, le=64, description="The draft length under use_vllm.")
+    vllm_max_model_len: int | None = Field(
+        None, ge=2, description="The context under use_vllm. By default, the longest that fits."
+    )
+    vllm_gpu_memory_utilization: float | None = Field(
+        None, gt=0, le=1, description="The share of each GPU's memory that vLLM may take."
+    )
     vllm_url: str | None = Field(
         None,
         pattern=r"^https?://[^\s@?#]+$",
@@ -135,9 +148,9 @@ class ModelSettings(Definitions):
 
     def with_absolute_paths(self) -> Self:
         """For a process that has another working folder."""
-        named = {name: getattr(self, name) for name in LOCATIONS}
-        folders = {n: os.path.abspath(p) for n, p in named.items() if p and os.path.isdir(p)}
-        return self.model_copy(update=folders)
+        named = {name: getattr(self, name) for name in (*LOCATIONS, "chat_template")}
+        paths = {n: os.path.abspath(p) for n, p in named.items() if p and os.path.exists(p)}
+        return self.model_copy(update=paths)
 
     @model_validator(mode="after")
     def _agree(self) -> Self:
@@ -152,12 +165,11 @@ class ModelSettings(Definitions):
         if self.use_vllm and self.vllm_url:
             raise ValueError("use_vllm and vllm_url cannot both be given. Choose one.")
         for name, needed in FLAG_NEEDS.items():
-            if getattr(self, name) != type(self).model_fields[name].default and not getattr(
-                self, needed
-            ):
+            is_set = getattr(self, name) != type(self).model_fields[name].default
+            if is_set and not getattr(self, needed) and (name, self.alpha) != ("alpha", 1):
                 raise ValueError(f"{name} has no effect without {needed}.")
-        if self.only_cpu and self.gpus:
-            raise ValueError("only_cpu and gpus contradict each other. Choose one.")
+        if self.gguf_file and os.path.isfile(self.base_model):
+            raise ValueError("base_model is a file already. Give its folder, or no gguf_file.")
         for name, value in self:
             if (
                 name.startswith("draft_")

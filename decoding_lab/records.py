@@ -12,6 +12,7 @@ class Message(TypedDict):
     role: Literal["system", "user", "assistant"]
     content: Annotated[str, StringConstraints(min_length=0)]  # so that it must be valid Unicode
     name: NotRequired[Annotated[str, StringConstraints(max_length=1000)]]  # for the chat template
+    reasoning_content: NotRequired[Annotated[str, StringConstraints(min_length=0)]]
 
 
 class Candidate(TypedDict):
@@ -41,6 +42,7 @@ class Token(Candidate):
     round: int
     draft_length: int
     rejected: list["DraftedToken"]
+    is_end: NotRequired[bool]  # an end token, which is no part of the answer's text
 
 
 class DraftedToken(TypedDict):
@@ -52,6 +54,7 @@ class Stats(TypedDict):
     prompt_tokens: int
     cached_prompt_tokens: int
     new_tokens: int
+    prefix_tokens: NotRequired[int]  # of the new tokens, those that were given
     seconds: float
     first_token_seconds: float | None
     tokens_per_second: float | None
@@ -69,6 +72,8 @@ class Record(TypedDict):
     prompt: NotRequired[str]
     messages: NotRequired[list[Message]]
     text: str
+    starts_in_reasoning: NotRequired[bool]  # the prompt has opened the model's thinking
+    reasoning_content: NotRequired[str]  # thinking that a server gave apart from the text
     token_ids: list[int]
     finish_reason: Literal["stop", "length", "cancelled", "error"] | None
     error: NotRequired[str]

@@ -10,6 +10,8 @@ from decoding_lab.records import Message, Record, blank_record
 from decoding_lab.settings import LONGEST_TEXT, Settings, Text
 from decoding_lab.validation import from_json_text
 
+REASONING_NAMES = dict.fromkeys(("reasoning", "thinking"), "reasoning_content")  # vLLM's, Ollama's
+
 
 def _plain_messages(value: Any) -> Any:
     """OpenAI's shape also allows a `developer` role, content as a list of text parts, and empty
@@ -19,6 +21,9 @@ def _plain_messages(value: Any) -> Any:
         if not isinstance(message, dict):
             return message
         message = {k: v for k, v in message.items() if k == "content" or v not in (None, [])}
+        message = {REASONING_NAMES.get(name, name): value for name, value in message.items()}
+        if "reasoning_content" in message and message.get("content") is None:
+            message["content"] = ""  # it was cut off while thinking
         content = message.get("content")
         if isinstance(content, list):
             if not all(
@@ -49,11 +54,21 @@ class Request(Settings):
             raise ValueError("messages has no user message with text. Add one.")
         if "system" in roles and self.system_prompt is not None:
             raise ValueError("Give a system message or system_prompt, not both.")
-        if sum(len(message["content"]) for message in self.messages) > LONGEST_TEXT:
+        texts = (m["content"] + m.get("reasoning_content", "") for m in self.messages)
+        if sum(map(len, texts)) > LONGEST_TEXT:
             raise ValueError(f"messages has more than {LONGEST_TEXT:,} characters. Shorten it.")
         return self
 
+    @property
+    def ends_with_assistant(self) -> bool:
+        return bool(self.messages and self.messages[-1]["role"] == "assistant")
+
+    @property
+    def continues_message(self) -> bool:
+        return self.ends_with_assistant and self.continue_final_message is not False
+
     def with_defaults(self, defaults: Mapping[str, Any]) -> Self:
+        defaults = {**defaults, "continue_final_message": self.ends_with_assistant or None}
         unset = {name: value for name, value in defaults.items() if getattr(self, name) is None}
         return self.model_copy(update=unset)
 
@@ -82,7 +97,9 @@ def opening_record(request: Request, model: Mapping[str, Any], warnings: Sequenc
 
 
 def overlay(shared: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
-    """`own` overrides `shared`, and so does its system message."""
+    """`own` overrides `shared`, and so do its system message and either form of its prefix."""
+    if own.get("prefix_text") or own.get("prefix_token_ids"):
+        shared = {name: value for name, value in shared.items() if not name.startswith("prefix_")}
     messages = own.get("messages")
     if isinstance(messages, list) and any(
         isinstance(m, dict) and m.get("role") in ("system", "developer") for m in messages

@@ -1,8 +1,8 @@
 """The request settings. Flags, file columns and the page's controls all derive from these."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, StringConstraints
+from pydantic import BeforeValidator, Field, JsonValue, StringConstraints, model_validator
 
 from decoding.draft_length import LONGEST_DRAFT
 from decoding_lab.validation import Definitions, from_json_text
@@ -37,10 +37,27 @@ class Settings(Definitions):
     system_prompt: Text | None = _setting(
         None, "Prompt", "The system prompt. By default, the template's own."
     )
+    continue_final_message: bool | None = _setting(
+        None, "Prompt", "Go on from a last message that is the assistant's. By default, on."
+    )
+    chat_template_kwargs: Annotated[
+        dict[str, JsonValue] | None, BeforeValidator(from_json_text)
+    ] = _setting(
+        None, "Prompt", 'Variables for the chat template, as in {"enable_thinking": false}.'
+    )
+    prefix_text: Text | None = _setting(
+        None, "Prompt", "The answer starts with this text, as if it had sampled it."
+    )
     prefix_token_ids: Annotated[list[TokenId] | None, BeforeValidator(from_json_text)] = _setting(
         None, "Prompt", "The answer starts with these tokens, as if it had sampled them."
     )
 
+    preset: Literal["lab", "model", "neutral"] = _setting(
+        "lab",
+        "Sampling",
+        "Where unset settings come from: these defaults, the model's generation_config.json, or "
+        "plain sampling to the end of the context.",
+    )
     temperature: float = _setting(
         0.2, "Sampling", "Higher is more varied; 0 always takes the likeliest token.", ge=0, le=100
     )
@@ -159,6 +176,12 @@ class Settings(Definitions):
     top_logprobs: int = _setting(
         0, "Trace", "Above 0, record each token's trace with this many alternatives.", ge=0, le=100
     )
+
+    @model_validator(mode="after")
+    def _has_one_prefix(self) -> Self:
+        if self.prefix_text and self.prefix_token_ids:
+            raise ValueError("Give prefix_text or prefix_token_ids, not both.")
+        return self
 
 
 def group_of(name: str) -> str:

@@ -16,7 +16,7 @@ from decoding_lab.validation import parse
 def _request(record: Record) -> dict[str, Any]:
     """The settings that differ from the defaults, and have an effect."""
     settings = parse(Settings, record["settings"])
-    idle = {"top_logprobs"}
+    idle = {"top_logprobs", "preset"}  # the record has the values that its preset gave
     if not settings.speculative_sampling:
         idle |= {"drafter", "draft_schedule"}
     elif settings.draft_k > 0:

@@ -2,6 +2,7 @@
 
 import difflib
 import json
+import reprlib
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
@@ -10,6 +11,8 @@ from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, fie
 from decoding.protocol import LabError
 
 LONGEST_QUOTE = 60
+QUOTING = reprlib.Repr()  # `repr` itself fails on what is deeply nested
+QUOTING.maxstring = QUOTING.maxother = QUOTING.maxlong = 4 * LONGEST_QUOTE
 
 
 class Definitions(BaseModel):
@@ -37,6 +40,8 @@ def from_json_text(value: Any) -> Any:
         return json.loads(value) if value.strip() else None
     except json.JSONDecodeError as error:
         raise ValueError(f"Input should be JSON ({error.msg})") from error
+    except RecursionError:
+        raise ValueError("Input should be JSON that is less deeply nested") from None
 
 
 def near_name(name: str, names: Iterable[str], likeness: float = 0.6) -> str | None:
@@ -46,7 +51,7 @@ def near_name(name: str, names: Iterable[str], likeness: float = 0.6) -> str | N
 
 def describe(error: ValidationError, names: Iterable[str] = ()) -> str:
     problem = error.errors()[0]
-    place = ".".join(str(part) for part in problem["loc"] if part != "[key]")
+    place = ".".join(str(part) for part in problem["loc"] if part != "[key]")[:LONGEST_QUOTE]
     if problem["type"] == "extra_forbidden" and len(problem["loc"]) == 1:
         guess = near_name(place, names)
         return f"There is no setting {place!r}. " + (f"Did you mean {guess}?" if guess else "")
@@ -55,7 +60,7 @@ def describe(error: ValidationError, names: Iterable[str] = ()) -> str:
         return message
     if problem["type"] == "missing":
         return f"{place} is missing."
-    given = repr(problem["input"])
+    given = QUOTING.repr(problem["input"])
     given = given if len(given) <= LONGEST_QUOTE else given[:LONGEST_QUOTE] + "…"
     return f"{place} cannot be {given}: {message[0].lower()}{message[1:]}."
 

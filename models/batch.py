@@ -31,7 +31,7 @@ class Batch:
             self.tokens += extension.tokens
             self.positions += range(len(slot.tokens), end)
             self.lora_scales += [slot.variant.lora_scale] * len(extension.tokens)
-            self.alphas += [slot.variant.ntk_alpha] * len(extension.tokens)
+            self.alphas += slot.variant.alphas(range(len(slot.tokens), end))
             self.kept_rows += range(len(self.tokens) - extension.keep, len(self.tokens))
 
     def spans(self) -> Iterator[tuple[Slot, slice]]:

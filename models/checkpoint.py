@@ -1,88 +1,75 @@
 """What can be known about a model before its weights load."""
 
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+from transformers import AutoConfig, PreTrainedModel
 
 from decoding.protocol import LabError
-from models import hub
-from models.positions import Window
-
-CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
-UNSTATED_CONTEXT = 1 << 20
-
-
-@dataclass(frozen=True)
-class ModelSpec:
-    base: str
-    lora: str | None = None
-    tokenizer: str | None = None
-    bits: Literal[4, 8] | None = None  # bitsandbytes
-    dtype: str = "auto"
-    is_draft: bool = False
-    flash_attention: bool = False
-    trust_remote_code: bool = False
-    window: Window | None = None
-    uses_ntk: bool = False
-    cache_8bit: bool = False
+from models import architecture, hub
+from models.adapter import Adapter
+from models.context_length import context_length
+from models.prompts import Prompter
+from models.spec import ModelSpec
+from models.tokenizer import end_tokens, generation_configs, load_tokenizer
 
 
 class Checkpoint:
     def __init__(self, spec: ModelSpec) -> None:
         self.spec = spec
-        trust = {"trust_remote_code": spec.trust_remote_code}
         if Path(spec.base, "adapter_config.json").is_file():
             raise LabError(
                 f"{spec.base} is an adapter. Give it as lora_model, with its base_model."
             )
-        hub.fetch(spec.base, "config.json")
-        with hub.reading(f"{spec.base} as a causal language model"):
-            self.config: Any = AutoConfig.from_pretrained(spec.base, **trust)
-            with torch.device("meta"):
-                skeleton = AutoModelForCausalLM.from_config(self.config, **trust)
-        self.parameters = sum(weight.numel() for weight in skeleton.parameters())
-        self.embedding_parameters: int = skeleton.get_input_embeddings().weight.numel()
-        text_config = self.config.get_text_config(decoder=True)
-        self.has_rope = bool(getattr(text_config, "rope_parameters", None))
-        if spec.lora:
-            hub.fetch(spec.lora, "adapter_config.json")
-        has_own = spec.lora and hub.has_file(spec.lora, "tokenizer_config.json")
-        source = spec.tokenizer or (spec.lora if has_own else None) or spec.base
-        if spec.tokenizer:
-            hub.fetch(spec.tokenizer, "tokenizer_config.json")
-        with hub.reading(f"the tokenizer of {source}"):
-            self.tokenizer: Any = AutoTokenizer.from_pretrained(source, **trust)
-        if len(self.tokenizer) <= len(self.tokenizer.all_special_ids):
-            raise LabError(
-                f"{source} has no tokenizer files. Name a tokenizer with tokenizer_path."
+        hub.fetch_model(spec.base, spec.gguf_file)
+        with hub.reading(f"the configuration of {spec.base}"):
+            self.config: Any = AutoConfig.from_pretrained(spec.base, **spec.base_options)
+        self.adapter = Adapter(spec.lora) if spec.lora else None
+        with hub.reading(f"{spec.base}, a {self.config.model_type} model"):
+            needs_whole = bool(self.adapter and self.adapter.is_multimodal)
+            self.auto_class = architecture.auto_class(self.config, spec.base, needs_whole)
+            self.text_config: Any = self.config.get_text_config(decoder=True)
+            model = self.skeleton(torch.float32)
+            rows = len(model.get_input_embeddings().weight)
+            self.parameters: int = model.num_parameters()
+            self.has_rope = bool(getattr(self.text_config, "rope_parameters", None))
+            self.context_limit = context_length(self.text_config)
+        self.tokenizer = load_tokenizer(spec, self.config)
+        self.prompter = Prompter(self.tokenizer, spec.chat_template)
+        with hub.reading(f"the end tokens of {spec.lora or spec.base}"):
+            self.end_tokens = end_tokens(spec, self.config, self.tokenizer)
+        self.generation_config = {k: v for c in generation_configs(spec) for k, v in c.items()}
+        self.vocab_size = max(rows, len(self.tokenizer))
+        if self.adapter:
+            trained = self.adapter.trained_rows(model) or self.adapter.trained_rows(
+                architecture.text_model(model)
             )
-        self.vocab_size: int = max(
-            skeleton.get_input_embeddings().num_embeddings, len(self.tokenizer)
+            self.vocab_size = trained or max(self.vocab_size, self.adapter.least_rows())
+
+    @property
+    def quantization(self) -> Any:
+        """How the stored weights are quantized, unless by GGUF."""
+        configs = () if self.spec.gguf_file else (self.config, self.text_config)
+        return next(filter(None, (getattr(c, "quantization_config", None) for c in configs)), None)
+
+    @property
+    def runs_as(self) -> str:
+        """The architecture whose code a pass goes through."""
+        is_wrapped = self.config.model_type in architecture.TRANSPARENT_WRAPPERS
+        return str((self.text_config if is_wrapped else self.config).model_type)
+
+    @property
+    def has_remote_code(self) -> bool:
+        return self.spec.trust_remote_code and "AutoModelForCausalLM" in (
+            getattr(self.config, "auto_map", None) or {}
         )
-        self.end_tokens = self._end_tokens()
-        self.context_limit = self._context_limit()
 
-    def _end_tokens(self) -> frozenset[int]:
-        named = [self.tokenizer.eos_token_id]
-        if hub.has_file(self.spec.base, "generation_config.json"):
-            with hub.reading(f"the generation_config.json of {self.spec.base}"):
-                named.append(GenerationConfig.from_pretrained(self.spec.base).eos_token_id)
-        else:
-            named.append(getattr(self.config.get_text_config(decoder=True), "eos_token_id", None))
-        groups = [ids if isinstance(ids, list) else [ids] for ids in named if ids is not None]
-        return frozenset(token for group in groups for token in group)
-
-    def _context_limit(self) -> int:
-        config = self.config.get_text_config(decoder=True)
-        rope = getattr(config, "rope_parameters", None) or {}
-        if rope.get("rope_type") == "longrope":
-            # Past this, transformers switches frequencies for every context of the pass at once.
-            return int(rope["original_max_position_embeddings"])
-        stated = (getattr(config, key, None) for key in CONTEXT_KEYS)
-        return next((limit for limit in stated if limit and limit > 0), UNSTATED_CONTEXT)
+    def skeleton(self, dtype: torch.dtype) -> PreTrainedModel:
+        trust = self.spec.trust_remote_code
+        return architecture.skeleton(
+            self.auto_class, self.config, dtype=dtype, trust_remote_code=trust
+        )
 
     def check_drafts_for(self, target: "Checkpoint") -> None:
         """Head sizes and added tokens may differ, but an id must mean the same text."""

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import psutil
 import torch
@@ -38,7 +39,7 @@ class Hardware:
     @classmethod
     def choose(cls, gpus: tuple[int, ...] | None, only_cpu: bool) -> "Hardware":
         visible = tuple(range(torch.cuda.device_count())) if torch.cuda.is_available() else ()
-        if missing := sorted(set(gpus or ()) - set(visible)):
+        if visible and not only_cpu and (missing := sorted(set(gpus or ()) - set(visible))):
             raise LabError(
                 f"gpus names GPU {missing[0]}, but torch sees {len(visible)} CUDA GPUs. "
                 "Name only those, or leave gpus out."
@@ -51,11 +52,26 @@ class Hardware:
     def device(self) -> str:
         return f"cuda:{self.gpus[0]}" if self.gpus else self.kind
 
+    def loading_options(self, spreads: bool) -> dict[str, Any]:
+        """For `from_pretrained`. A model that `spreads` may use all the GPUs."""
+        # With `use_kernels`, transformers would fetch code from the Hub on a GPU.
+        options: dict[str, Any] = {"device_map": {"": self.device}, "use_kernels": False}
+        if spreads and len(self.gpus) > 1:
+            options.update(device_map="auto", max_memory=self.free_gpu_bytes())
+        if self.kind == "mps" and torch.__version__ < "2.13":
+            options["attn_implementation"] = "eager"  # `is_causal` sees later tokens in 16 bits
+        return options
+
     def free_gpu_bytes(self) -> dict[int, int]:
         return {index: torch.cuda.mem_get_info(index)[0] for index in self.gpus}
 
     def free_bytes(self) -> int:
         return sum(self.free_gpu_bytes().values()) if self.gpus else free_host_bytes()
+
+    def empty_cache(self) -> None:
+        """Gives back the memory that torch keeps for later use."""
+        if self.kind != "cpu":
+            getattr(torch, self.kind).empty_cache()
 
     def check_room(self, needed: int, reclaimable: int) -> None:
         if needed > (free := self.free_bytes() + reclaimable):

@@ -1,8 +1,10 @@
 """Finds a model, adapter or tokenizer, on disk or on the Hugging Face Hub."""
 
 import contextlib
+import json
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from huggingface_hub import constants, errors, hf_hub_download
 
@@ -17,7 +19,8 @@ def _explain(name: str, filename: str, error: Exception) -> str:
             "then log in with `hf auth login` or set HF_TOKEN."
         )
     if isinstance(refusal, errors.RemoteEntryNotFoundError):
-        return f"{name} has no {filename}. Check that it is the right kind of repository."
+        remedy = " If it holds GGUF files, choose one with gguf_file." * (filename == "config.json")
+        return f"{name} has no {filename}. Check that it is the right kind of repository.{remedy}"
     if isinstance(refusal, errors.HFValidationError):
         return f"{name} is neither a folder nor a Hub id such as owner/model. Check the spelling."
     if isinstance(refusal, errors.HfHubHTTPError) and refusal.response.status_code in (
@@ -54,6 +57,33 @@ def has_file(name: str, filename: str) -> bool:
         return False
 
 
+def fetch_model(name: str, gguf_file: str | None) -> None:
+    """The file that says what a model is."""
+    if not gguf_file and not has_file(name, "config.json") and any(Path(name).glob("*.gguf")):
+        raise LabError(f"The folder {name} holds GGUF files. Choose one with gguf_file.")
+    fetch(name, gguf_file or "config.json")
+
+
+def read_json(name: str, filename: str) -> dict[str, Any]:
+    """Empty if there is no such file."""
+    if not has_file(name, filename):
+        return {}
+    with reading(f"the {filename} of {name}"):
+        return dict(json.loads(fetch(name, filename).read_bytes()))
+
+
+def split_gguf(location: str) -> tuple[str, str | None]:
+    """The folder or repository, and the file, of `model.gguf` or `owner/repository/model.gguf`."""
+    path = Path(location)
+    if path.suffix.lower() != ".gguf" or path.is_dir():
+        return location, None
+    if path.parent.is_dir() or path.is_absolute():
+        return str(path.parent), path.name
+    if len(path.parts) < 3:  # a repository may itself be named so
+        return location, None
+    return "/".join(path.parts[:2]), "/".join(path.parts[2:])
+
+
 def downloaded_bytes(name: str) -> int:
     """How much of a Hub repository is in the cache, unfinished files included."""
     total = 0
@@ -64,8 +94,8 @@ def downloaded_bytes(name: str) -> int:
 
 
 @contextlib.contextmanager
-def reading(what: str) -> Iterator[None]:
-    """Whatever a library raises about files that it cannot use becomes one line."""
+def blaming(culprit: str) -> Iterator[None]:
+    """Whatever a library raises about a model's files or code becomes one line."""
     try:
         yield
     except LabError:
@@ -74,4 +104,8 @@ def reading(what: str) -> Iterator[None]:
         detail = in_brief(error) or type(error).__name__
         if "trust_remote_code" in str(error):
             detail = "it needs its own code. If you trust that, pass --trust_remote_code."
-        raise LabError(f"Could not load {what}: {detail}") from error
+        raise LabError(f"{culprit}: {detail}") from error
+
+
+def reading(what: str) -> contextlib.AbstractContextManager[None]:
+    return blaming(f"Could not load {what}")

@@ -36,15 +36,17 @@ class KVLayout:
     def of(
         cls, config: PreTrainedConfig, dtype: torch.dtype, window: Window | None = None
     ) -> "KVLayout":
-        config = config.get_text_config(decoder=True)
-        heads = config.num_attention_heads
-        return cls(
-            config.num_hidden_layers,
-            getattr(config, "num_key_value_heads", None) or heads,
-            getattr(config, "head_dim", None) or config.hidden_size // heads,
-            dtype,
-            window,
-        )
+        """Where layers differ, as in Gemma 4, each is given the room of the largest."""
+        layers = list(config.get_text_config(decoder=True).per_layer_config)
+        shapes = [
+            (
+                getattr(layer, "num_key_value_heads", None) or layer.num_attention_heads,
+                getattr(layer, "head_dim", None) or layer.hidden_size // layer.num_attention_heads,
+            )
+            for layer in layers
+        ]
+        heads, head_dim = max(shapes, key=math.prod)
+        return cls(len(layers), heads, head_dim, dtype, window)
 
     def shape(self, cells: int) -> tuple[int, ...]:
         """Of one layer: [key or value, head, cell, head_dim]."""

@@ -28,34 +28,51 @@ def weight_of(layer: Dense) -> torch.Tensor:
     return weight.T if isinstance(layer, Conv1D) else weight
 
 
-def _drop_weight(layer: Dense) -> None:
+def _memory_of(tensor: torch.Tensor) -> range:
+    if tensor.is_contiguous():
+        return range(tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes)
+    storage = tensor.untyped_storage()
+    return range(storage.data_ptr(), storage.data_ptr() + storage.nbytes())
+
+
+def _give_back(memory: range) -> None:
     """Weights are mapped from their file, and would stay resident until the last is freed."""
     if sys.platform == "linux":
-        start = -(-layer.weight.data_ptr() // mmap.PAGESIZE) * mmap.PAGESIZE
-        length = (layer.weight.data_ptr() + layer.weight.nbytes - start) // mmap.PAGESIZE
-        span = (ctypes.c_void_p(start), ctypes.c_size_t(max(length, 0) * mmap.PAGESIZE))
+        start = -(-memory.start // mmap.PAGESIZE) * mmap.PAGESIZE
+        length = max(memory.stop - start, 0) // mmap.PAGESIZE * mmap.PAGESIZE
+        span = (ctypes.c_void_p(start), ctypes.c_size_t(length))
         ctypes.CDLL(None).madvise(*span, mmap.MADV_DONTNEED)
-    del layer.weight
+
+
+def _identity(tensor: torch.Tensor | None) -> object:
+    return tensor is not None and (tensor.data_ptr(), tensor.shape, tensor.stride())
 
 
 class Packer:
-    """Packs a model's layers, and frees each original as it goes."""
+    """Packs a model's layers, and frees each original once nothing else reads its memory."""
 
     def __init__(self, model: PreTrainedModel, dtype: torch.dtype, target: Target) -> None:
         self.dtype = dtype
         self.target = target
         self.arena = Arena(target)
-        self._embeddings = {
-            weight.data_ptr() for weight in model.get_input_embeddings().parameters()
+        self._matrices: dict[object, PackedMatrix] = {}  # layers that share weights share these
+        self._in_use = {
+            (module, name): _memory_of(tensor)
+            for module in model.modules()
+            for name, tensor in (module._parameters | module._buffers).items()
+            if tensor is not None
         }
 
     def pack(self, layers: Sequence[Dense]) -> PackedMatrix:
         weights, biases = [weight_of(layer) for layer in layers], [layer.bias for layer in layers]
-        matrix = PackedMatrix(self.arena, self.dtype, weights, biases)
+        if (key := tuple(map(_identity, weights + biases))) not in self._matrices:
+            self._matrices[key] = PackedMatrix(self.arena, self.dtype, weights, biases)
         for layer in layers:
-            if layer.weight.data_ptr() not in self._embeddings:
-                _drop_weight(layer)
-        return matrix
+            own = self._in_use.pop((layer, "weight"))
+            if not any(own.start < m.stop and m.start < own.stop for m in self._in_use.values()):
+                _give_back(own)
+            del layer.weight
+        return self._matrices[key]
 
 
 class PackedLinear(nn.Module):

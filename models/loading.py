@@ -4,18 +4,20 @@ import contextlib
 import copy
 import os
 from dataclasses import dataclass
-from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, BitsAndBytesConfig, PreTrainedModel
+from transformers import GgufConfig, PreTrainedModel
 
 from decoding.protocol import Extension, LabError, Runner, Variant
 from models import hub
+from models.architecture import TRANSPARENT_WRAPPERS, text_model
+from models.kv import KVLayout
 from models.linear import Int8Linear, PackedLinear, Packer, replace_linears
-from models.lora import attach_adapter, grow_embeddings
+from models.lora import attach_adapter, resize_embeddings
 from models.recipe import Recipe
 from models.runners import general, lean
 from models.runners.plain import PlainRunner
+from models.runners.trial import plain_runner
 from models.zero_gpu import is_zero_gpu
 
 
@@ -26,75 +28,86 @@ class LoadedModel:
     weight_bytes: int
     kv_token_bytes: int
     lora_is_scalable: bool
-
-
-def bitsandbytes_config(bits: int, dtype: torch.dtype) -> BitsAndBytesConfig:
-    return BitsAndBytesConfig(
-        load_in_8bit=bits == 8,
-        load_in_4bit=bits == 4,
-        bnb_4bit_quant_type="nf4",
-        bnb_4bit_compute_dtype=dtype,
-    )
+    warnings: list[str]
 
 
 def load_model(recipe: Recipe) -> LoadedModel:
-    spec = recipe.checkpoint.spec
-    with hub.reading(spec.base):
+    checkpoint, base = recipe.checkpoint, recipe.checkpoint.spec.base
+    what, adapter = f"{base}, a {checkpoint.config.model_type} model", checkpoint.adapter
+    with hub.reading(what):
         model = _read_weights(recipe)
-        grow_embeddings(model, len(recipe.checkpoint.tokenizer))
+        if adapter and not adapter.is_multimodal:
+            model = text_model(model)
+        resize_embeddings(model, checkpoint.vocab_size)
     is_scalable = False
-    if spec.lora:
-        with hub.reading(f"the adapter {spec.lora}"):
-            is_scalable = attach_adapter(model, spec.lora)
-    with hub.reading(spec.base):
+    if adapter:
+        with hub.reading(f"the adapter {adapter.name}"):
+            is_scalable = attach_adapter(model, adapter)
+    # From here on, facts come from the model itself: an adapter may have changed them.
+    with hub.reading(what):
+        if model.config.model_type in TRANSPARENT_WRAPPERS:
+            model = text_model(model)
         runner = _make_runner(recipe, model.eval().requires_grad_(False))
         if not is_zero_gpu():
             _warm_up(runner)
-    dtype = str(recipe.dtype).removeprefix("torch.")
-    return LoadedModel(runner, dtype, recipe.weight_bytes, _kv_token_bytes(recipe), is_scalable)
+    recipe.hardware.empty_cache()
+    is_uncached = isinstance(runner, PlainRunner) and not runner.caching.keyword
+    return LoadedModel(
+        runner,
+        str(recipe.dtype).removeprefix("torch."),
+        recipe.footprint.resident,
+        _kv_token_bytes(recipe, model),
+        is_scalable,
+        [f"{base} has no cache that works here, so long texts will be slow."] * is_uncached,
+    )
 
 
-def _kv_token_bytes(recipe: Recipe) -> int:
+def _layout(recipe: Recipe, model: PreTrainedModel) -> KVLayout:
+    return KVLayout.of(model.config, recipe.cache_dtype, recipe.checkpoint.spec.window)
+
+
+def _kv_token_bytes(recipe: Recipe, model: PreTrainedModel) -> int:
     with contextlib.suppress(AttributeError):
-        return recipe.layout().token_bytes
+        return _layout(recipe, model).token_bytes
     return 0  # a model without attention keeps nothing for each token
 
 
 def _read_weights(recipe: Recipe) -> PreTrainedModel:
-    spec, hardware = recipe.checkpoint.spec, recipe.hardware
-    config = copy.deepcopy(recipe.checkpoint.config)
-    options: dict[str, Any] = {"dtype": recipe.float_dtype, "device_map": {"": hardware.device}}
-    if recipe.kernels and recipe.dtype != torch.float32:
+    checkpoint, spec, hardware = recipe.checkpoint, recipe.checkpoint.spec, recipe.hardware
+    config = copy.deepcopy(checkpoint.config)
+    options = {"dtype": recipe.float_dtype, **hardware.loading_options(spreads=not spec.is_draft)}
+    if spec.gguf_file:  # left packed, its weights would need code from the Hub
+        options["quantization_config"] = GgufConfig(dequantize=True)
+    elif spec.bits:
+        options["quantization_config"] = recipe.bitsandbytes
+    elif recipe.kernels and recipe.dtype != torch.float32:
         # In the file's own type the weights are only mapped, and packing converts them.
         config.dtype, options["dtype"] = None, "auto"
-    if len(hardware.gpus) > 1 and not spec.is_draft:
-        options.update(device_map="auto", max_memory=hardware.free_gpu_bytes())
     if is_zero_gpu():  # its pretended GPU exists on this thread alone
         os.environ["HF_DEACTIVATE_ASYNC_LOAD"] = "1"
-    if spec.bits:
-        options["quantization_config"] = bitsandbytes_config(spec.bits, recipe.float_dtype)
-    model, report = AutoModelForCausalLM.from_pretrained(
+    model, report = checkpoint.auto_class.from_pretrained(
         spec.base,
         config=config,
-        trust_remote_code=spec.trust_remote_code,
-        use_kernels=False,  # on a GPU, transformers would fetch code from the Hub
         output_loading_info=True,
+        **spec.base_options,
         **options,
     )
     if missing := sorted(report["missing_keys"]):
         raise LabError(
-            f"{spec.base} lacks {len(missing)} weights of a causal language model, such as "
-            f"{missing[0]}. Choose a model that was trained to generate text."
+            f"{spec.base}, a {config.model_type} model, lacks {len(missing)} weights of a causal "
+            f"language model, such as {missing[0]}. Choose a model that was trained to generate "
+            "text."
         )
     loaded: PreTrainedModel = model
     return loaded
 
 
 def _make_runner(recipe: Recipe, model: PreTrainedModel) -> Runner:
-    vocab_size = model.config.get_text_config(decoder=True).vocab_size
+    spec, vocab_size = recipe.checkpoint.spec, recipe.checkpoint.vocab_size
     if not recipe.is_general:
-        return PlainRunner(model, vocab_size)
-    layout, spec = recipe.layout(), recipe.checkpoint.spec
+        is_float32 = recipe.dtype == torch.float32 and not recipe.is_quantized
+        return plain_runner(model, vocab_size, is_float32)
+    layout = _layout(recipe, model)
     if recipe.kernels:
         packer = Packer(model, recipe.dtype, recipe.kernels)
         if lean.supports(model):
@@ -103,8 +116,9 @@ def _make_runner(recipe: Recipe, model: PreTrainedModel) -> Runner:
         _compute_in_float32(model)
     elif recipe.dtype == torch.int8:
         replace_linears(model, Int8Linear)
+    stretches_rope = spec.uses_ntk or bool(recipe.dynamic_rope)
     return general.GeneralRunner(
-        model, vocab_size, layout, recipe.kernels, spec.flash_attention, spec.uses_ntk
+        model, vocab_size, layout, recipe.kernels, spec.flash_attention, stretches_rope
     )
 
 

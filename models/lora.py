@@ -1,18 +1,22 @@
 """Adapters, through PEFT. They stay unmerged, so each token of a pass may have its own scale."""
 
+import copy
 from collections.abc import Sequence
 from typing import Any
 
 import torch
-from peft import PeftConfig, PeftModel, load_peft_weights
+from peft import PeftModel
 from peft.tuners import lora
 from torch import nn
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from decoding.protocol import LabError, in_brief
+from models.adapter import OLD_MULTIMODAL_KEYS, Adapter
 
 ADAPTER = "default"
 LORA_KEYS = (".lora_A.", ".lora_B.", ".lora_embedding_")
+# The others, such as PiSSA and OLoRA, move a part of the base's weights into the adapter.
+INITS_THAT_KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")
 
 
 def is_plain_lora(module: nn.Module) -> bool:
@@ -21,58 +25,66 @@ def is_plain_lora(module: nn.Module) -> bool:
     return is_lora and not getattr(module, "lora_variant", None)
 
 
-def grow_embeddings(model: PreTrainedModel, size: int) -> None:
+def resize_embeddings(model: PreTrainedModel, size: int) -> None:
     """New rows start as the mean of the old ones, so that loading is repeatable."""
     old_size = len(model.get_input_embeddings().weight)
-    if size > old_size:
+    if size != old_size:
         model.resize_token_embeddings(size, mean_resizing=False)
         for layer in (model.get_input_embeddings(), model.get_output_embeddings()):
             layer.weight.data[old_size:] = layer.weight.data[:old_size].mean(dim=0)
 
 
-def _embedding_rows(model: PreTrainedModel, weights: dict[str, torch.Tensor]) -> int:
-    """The size of the vocabulary that the adapter was trained with, if it saved its embeddings."""
-    ends = (model.get_input_embeddings(), model.get_output_embeddings())
-    names = [name for name, module in model.named_modules() if module in ends]
-    keys = [
-        f"base_model.model.{name}{inner}.weight" for name in names for inner in ("", ".base_layer")
-    ]
-    return max((len(weights[key]) for key in keys if key in weights), default=0)
-
-
-def _only_adds(model: PreTrainedModel, weights: dict[str, torch.Tensor]) -> bool:
+def _only_adds(model: PreTrainedModel, adapter: Adapter) -> bool:
     """PEFT saves embeddings beside a LoRA on them. Unchanged ones replace nothing."""
+    keeps_weights = adapter.option("init_lora_weights") in INITS_THAT_KEEP_THE_BASE
+    if not keeps_weights or adapter.option("layer_replication"):
+        return False
     originals = model.state_dict()
-    for key, saved in weights.items():
-        original = originals.get(key.removeprefix("base_model.model.").replace(".base_layer", ""))
+    for key, saved in adapter.weights().items():
+        original = originals.get(key)
         is_same = original is not None and torch.equal(original, saved.to(original))
         if not is_same and not any(part in key for part in LORA_KEYS):
             return False
     return True
 
 
-def attach_adapter(model: PreTrainedModel, name: str) -> bool:
-    """Load an adapter into `model` in place. Returns whether it can be scaled."""
-    config = PeftConfig.from_pretrained(name)
-    if config.is_prompt_learning or getattr(config, "alora_invocation_tokens", None):
-        raise LabError(
-            f"The adapter {name} works on the prompt, not the weights. Use a LoRA adapter."
-        )
-    weights = load_peft_weights(name, device="cpu")
-    grow_embeddings(model, _embedding_rows(model, weights))
-    only_adds = _only_adds(model, weights)
-    config.inference_mode = True
+def _follow_replication(model: PreTrainedModel, adapter: Adapter) -> None:
+    """PEFT gives each copied layer a stale config, and leaves `layer_types` at the old depth."""
+    config = model.config.get_text_config(decoder=True)
+    origins = [index for span in adapter.option("layer_replication") for index in range(*span)]
+    if kinds := getattr(config, "layer_types", None):
+        if any(kinds[new] != kinds[old] for new, old in enumerate(origins[: len(kinds)])):
+            raise LabError(
+                f"The layer_replication of {adapter.name} puts layers in the place of others with "
+                "another kind of attention, and transformers would mask them wrongly."
+            )
+        config.layer_types = [kinds[index] for index in origins]
+    for module in model.modules():
+        if isinstance(vars(module).get("config"), PreTrainedConfig):
+            module.config = config if type(module.config) is type(config) else module.config
+
+
+def attach_adapter(model: PreTrainedModel, adapter: Adapter) -> bool:
+    """Load an adapter into `model` in place. Returns whether scale 0 would be the base model."""
+    only_adds = _only_adds(model, adapter)
     try:
-        PeftModel(model, config, ADAPTER).load_adapter(
-            name, ADAPTER, torch_device="cpu", strict_adapter_check="error"
-        )
-    except (RuntimeError, ValueError) as error:
-        detail = in_brief(error)
-        trained_on = config.base_model_name_or_path or "another model"
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(0)  # a quick PiSSA changes the base by a randomised SVD
+            PeftModel(model, copy.deepcopy(adapter.config), ADAPTER).load_adapter(
+                adapter.name,
+                ADAPTER,
+                torch_device="cpu",
+                key_mapping=OLD_MULTIMODAL_KEYS,
+                strict_adapter_check="error",
+            )
+    except (RuntimeError, ValueError, IndexError) as error:
+        trained_on = adapter.config.base_model_name_or_path or "another model"
         raise LabError(
-            f"The adapter {name} does not fit this model: it names {trained_on} as its base. "
-            f"Load it on the model it was trained on. ({detail})"
+            f"The adapter {adapter.name} does not fit this model: it names {trained_on} as its "
+            f"base. Load it on the model it was trained on. ({in_brief(error)})"
         ) from error
+    if adapter.option("layer_replication"):
+        _follow_replication(model, adapter)
     layers = [module for module in model.modules() if isinstance(module, lora.LoraLayer)]
     return only_adds and all(map(is_plain_lora, layers))
 

@@ -1,22 +1,33 @@
 """From a prompt or a conversation to tokens."""
 
-from collections.abc import Mapping, Sequence
+from importlib.resources import files
+from pathlib import Path
 from typing import Any
 
-from jinja2 import TemplateError
-
 from decoding.protocol import UNLIMITED, LabError
+from models import hub
+from models.chat_template import FOLDED, Chat, ChatTemplate, fold_system_messages, unread
 
 CHARACTERS_TO_SUSPECT = 4  # for each token that is enough
 PIECE_CHARACTERS = 16_384
+BUILT_IN_TEMPLATES = ("llama2", "alpaca", "chatqa")
 
-Messages = Sequence[Mapping[str, str]]
+
+def encode_bare(tokenizer: Any, text: str) -> list[int]:
+    with hub.blaming(f"The tokenizer of {tokenizer.name_or_path} failed"):
+        return list(tokenizer.encode(text, add_special_tokens=False, verbose=False))
+
+
+def _start_tokens(tokenizer: Any) -> list[int]:
+    """What the tokenizer puts before a text. An end token after it would close the prompt."""
+    bare, whole = encode_bare(tokenizer, "a"), list(tokenizer.encode("a"))
+    return whole[: whole.index(bare[0])] if bare else []
 
 
 def encode_text(
     tokenizer: Any, text: str, enough: int = UNLIMITED, add_special_tokens: bool = True
 ) -> list[int]:
-    """With the tokenizer's own start token, if it adds one.
+    """With the tokenizer's own start token, if it adds one and the text does not have it.
 
     Of a text with far more than `enough` tokens, this gives only some more than that. Tokenizing
     all of it would take seconds.
@@ -25,42 +36,75 @@ def encode_text(
         tokens: list[int] = []
         for start in range(0, len(text), PIECE_CHARACTERS):
             piece = text[start : start + PIECE_CHARACTERS]
-            tokens += tokenizer.encode(piece, add_special_tokens=False, verbose=False)
+            tokens += encode_bare(tokenizer, piece)
             if len(tokens) > enough and len(piece) < len(text):
                 return tokens
-    return list(tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False))
+    tokens = encode_bare(tokenizer, text)
+    lead = _start_tokens(tokenizer) if add_special_tokens else []
+    return tokens if tokens[: len(lead)] == lead else lead + tokens
 
 
-def encode_chat(tokenizer: Any, system: str | None, turns: Messages, enough: int) -> list[int]:
-    """`system` of None leaves the template its own system prompt."""
-    if not tokenizer.chat_template:
-        return _encode_inst(tokenizer, system, turns, enough)
-    messages = (
-        [{"role": "system", "content": system}, *turns] if system is not None else list(turns)
-    )
-    try:
-        text = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
-    except TemplateError as error:
-        raise LabError(f"This model's chat template refuses the conversation: {error}") from error
-    if any(m["content"].strip() not in text for m in messages if m["role"] == "system"):
+def ends_in_loose_space(tokenizer: Any, text: str) -> bool:
+    """Whether the last space would have been part of the next word's token."""
+    if not text.endswith(" "):
+        return False
+    tokens = encode_bare(tokenizer, text[-20:])
+    return encode_bare(tokenizer, f"{text[-20:]}the")[: len(tokens)] != tokens
+
+
+def _template_source(choice: str) -> str:
+    if choice in BUILT_IN_TEMPLATES:
+        return files("models").joinpath(f"templates/{choice}.jinja").read_text("utf-8")
+    if not Path(choice).is_file():
         raise LabError(
-            "This model's chat template drops system prompts, so a system or negative prompt would "
-            "do nothing. Leave it out, or turn with_prompt off and write the whole prompt."
+            f"chat_template must be a Jinja file or one of {', '.join(BUILT_IN_TEMPLATES)}, and "
+            f"there is no file {choice[:200]!r}."
         )
-    return encode_text(tokenizer, text, enough, add_special_tokens=False)
+    with hub.reading(f"the chat template {choice}"):
+        return Path(choice).read_text("utf-8-sig")
 
 
-def _encode_inst(tokenizer: Any, system: str | None, turns: Messages, enough: int) -> list[int]:
-    """Llama 2's form, in which each exchange is a sequence of its own."""
-    if [turn["role"] for turn in turns] != ["user", "assistant"] * (len(turns) // 2) + ["user"]:
-        raise LabError("Without a chat template, messages must alternate, from user to user.")
-    texts = [turn["content"].strip() for turn in turns]
-    if system:
-        texts[0] = f"<<SYS>>\n{system}\n<</SYS>>\n\n{texts[0]}"
-    end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
-    tokens = []
-    for question, answer in zip(texts[::2], texts[1::2], strict=False):
-        tokens += encode_text(tokenizer, f"[INST] {question} [/INST] {answer} ", enough) + end
-        if len(tokens) > enough:
-            return tokens
-    return tokens + encode_text(tokenizer, f"[INST] {texts[-1]} [/INST]", enough)
+class Prompter:
+    """A conversation's tokens. With no template at all, it takes Llama 2's form."""
+
+    def __init__(self, tokenizer: Any, choice: str | None) -> None:
+        """`choice` is the flag `chat_template`."""
+        self.is_for_chat = bool(choice or tokenizer.chat_template)
+        self._tokenizer = tokenizer
+        self._adds_start = choice in BUILT_IN_TEMPLATES  # a model's own template writes that
+        self._template = None
+        if choice and choice != "llama2":
+            self._template = ChatTemplate(tokenizer, _template_source(choice), choice)
+        elif not choice and tokenizer.chat_template:
+            with hub.reading(f"the chat template of {tokenizer.name_or_path}"):
+                source = tokenizer.get_chat_template()
+                self._template = ChatTemplate(tokenizer, source, f"of {tokenizer.name_or_path}")
+
+    def encode(self, chat: Chat, enough: int) -> tuple[list[int], list[str]]:
+        """The tokens, and warnings."""
+        if not self._template:
+            is_folded = any(message["role"] == "system" for message in chat.messages[1:])
+            return self._encode_llama2(chat, enough), [FOLDED] * is_folded + unread(chat, ())
+        text, warnings = self._template.render(chat)
+        return encode_text(self._tokenizer, text, enough, self._adds_start), warnings
+
+    def _encode_llama2(self, chat: Chat, enough: int) -> list[int]:
+        """Each exchange is a sequence of its own."""
+        tokenizer, turns = self._tokenizer, list(fold_system_messages(chat.messages, 1))
+        system = turns.pop(0)["content"] if turns[0]["role"] == "system" else None
+        begun = turns.pop()["content"].strip() if chat.is_open else ""
+        if [turn["role"] for turn in turns] != ["user", "assistant"] * (len(turns) // 2) + ["user"]:
+            raise LabError(
+                "In Llama 2's form of a chat, messages must alternate, from user to user."
+            )
+        texts = [turn["content"].strip() for turn in turns]
+        if system:
+            texts[0] = f"<<SYS>>\n{system}\n<</SYS>>\n\n{texts[0]}"
+        end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
+        tokens = []
+        for question, answer in zip(texts[::2], texts[1::2], strict=False):
+            tokens += encode_text(tokenizer, f"[INST] {question} [/INST] {answer} ", enough) + end
+            if len(tokens) > enough:
+                return tokens
+        last = f"[INST] {texts[-1]} [/INST] {begun}".rstrip()
+        return tokens + encode_text(tokenizer, last, enough)

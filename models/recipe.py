@@ -1,9 +1,15 @@
 """How a checkpoint will run on this hardware, settled before any weight is read."""
 
+from functools import cached_property
+
 import torch
+from transformers import BitsAndBytesConfig
 
 from decoding.protocol import LabError
+from models import hub
 from models.checkpoint import Checkpoint
+from models.context_length import dynamic_rope
+from models.footprint import Footprint, float_footprint, quantized_footprint
 from models.hardware import Hardware
 from models.kernels.compiler import Target
 from models.kernels.program import kernel_target
@@ -11,56 +17,85 @@ from models.kernels.selfcheck import matches_torch
 from models.kv import KVLayout
 from models.runners import general
 
+OVERFLOW_IN_FLOAT16 = ("gemma2", "gemma3", "gemma4", "glm4")  # and their variants
+
+
+def bitsandbytes_config(bits: int, dtype: torch.dtype) -> BitsAndBytesConfig:
+    return BitsAndBytesConfig(
+        load_in_8bit=bits == 8,
+        load_in_4bit=bits == 4,
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_compute_dtype=dtype,
+    )
+
 
 class Recipe:
-    """Refuses what cannot run."""
+    """Refuses what cannot run, and warns of what may run badly."""
 
     def __init__(self, checkpoint: Checkpoint, hardware: Hardware) -> None:
         self.checkpoint = checkpoint
         self.hardware = hardware
-        spec, config = checkpoint.spec, checkpoint.config
-        self.is_general = config.model_type in general.ARCHITECTURES and not (
-            type(config).__module__.startswith("transformers_modules")  # remote code
+        self.warnings: list[str] = []
+        spec, config = checkpoint.spec, checkpoint.text_config
+        self.is_general = (
+            checkpoint.runs_as in general.ARCHITECTURES
+            and not checkpoint.has_remote_code
+            and not config.is_heterogeneous
+            and not getattr(config, "use_bidirectional_attention", False)
         )
-        self._is_quantized = bool(spec.bits or getattr(config, "quantization_config", None))
+        # Only our own RoPE can stretch each row by itself. NTK and a window take its place.
+        has_own_rope = self.is_general and not (spec.uses_ntk or spec.window)
+        self.dynamic_rope = dynamic_rope(config) if has_own_rope else None
+        self.is_quantized = bool(spec.bits or checkpoint.quantization)
+        self._overflows = config.model_type.startswith(OVERFLOW_IN_FLOAT16)
         self.kernels: Target | None = None
-        is_packable = hardware.kind == "cpu" and self.is_general and not self._is_quantized
+        is_packable = hardware.kind == "cpu" and self.is_general and not self.is_quantized
         if is_packable and KVLayout.of(config, torch.float32).head_dim % 4 == 0:  # attends in fours
             self.kernels = kernel_target()
         self.dtype = self._choose_dtype()
         if self.kernels and not matches_torch(self.kernels, self.dtype):
             self.kernels = None
             self.dtype = self._choose_dtype()
-        fastest = torch.bfloat16 if self.kernels else hardware.fastest_float()
-        self.float_dtype = fastest if self.dtype == torch.int8 else self.dtype
-        self._check()
+        self.float_dtype = self._fastest_float() if self.dtype == torch.int8 else self.dtype
+        self._check_weights()
+        self._check_attention()
         self._check_cache()
+
+    def _fastest_float(self) -> torch.dtype:
+        fastest = torch.bfloat16 if self.kernels else self.hardware.fastest_float()
+        return torch.float32 if fastest == torch.float16 and self._overflows else fastest
 
     def _choose_dtype(self) -> torch.dtype:
         spec = self.checkpoint.spec
         if spec.dtype != "auto":
             dtype: torch.dtype = getattr(torch, spec.dtype)
             return dtype
-        if self.kernels:
-            return torch.int8 if spec.is_draft else torch.bfloat16
-        return self.hardware.fastest_float()
+        return torch.int8 if self.kernels and spec.is_draft else self._fastest_float()
 
-    def _check(self) -> None:
+    def _check_weights(self) -> None:
         spec, architecture = self.checkpoint.spec, self.checkpoint.config.model_type
-        if self.dtype == torch.int8 and (self._is_quantized or not self.is_general):
-            kind = "an already quantized model" if self._is_quantized else f"a {architecture} model"
+        if self.dtype == torch.int8 and (self.is_quantized or not self.is_general):
+            kind = "an already quantized model" if self.is_quantized else f"a {architecture} model"
             raise LabError(f"dtype int8 is not available for {spec.base}, {kind}. Leave dtype out.")
-        if spec.bits and getattr(self.checkpoint.config, "quantization_config", None):
+        if spec.bits and self.checkpoint.quantization:
             raise LabError(f"{spec.base} is already quantized. Leave load_in_{spec.bits}bit out.")
-        if not spec.flash_attention:
-            return
-        if self.hardware.kind != "cuda":
+        if spec.bits and spec.gguf_file:
             raise LabError(
-                "use_flash_attention_2 needs a CUDA GPU, and none is in use. Leave it out."
+                f"transformers cannot give a GGUF file to bitsandbytes. Leave load_in_{spec.bits}bit "
+                "out, or use dtype int8."
             )
+        if self.dtype == torch.float16 and self._overflows and not self.kernels:
+            self.warnings.append(
+                f"A {architecture} model may overflow in float16. If it fails, leave dtype out."
+            )
+
+    def _check_attention(self) -> None:
+        if not self.checkpoint.spec.flash_attention:
+            return
         if self.float_dtype == torch.float32:
             raise LabError("use_flash_attention_2 needs dtype bfloat16 or float16, not float32.")
         if not self.is_general:
+            architecture = self.checkpoint.config.model_type
             raise LabError(f"use_flash_attention_2 is not available for {architecture} models.")
 
     def _check_cache(self) -> None:
@@ -84,17 +119,19 @@ class Recipe:
                 "enable_streaming needs a mask, which use_flash_attention_2 cannot take."
             )
 
-    def layout(self) -> KVLayout:
-        spec = self.checkpoint.spec
-        storage = torch.int8 if spec.cache_8bit else self.float_dtype
-        return KVLayout.of(self.checkpoint.config, storage, spec.window)
+    @property
+    def cache_dtype(self) -> torch.dtype:
+        return torch.int8 if self.checkpoint.spec.cache_8bit else self.float_dtype
 
     @property
-    def weight_bytes(self) -> int:
+    def bitsandbytes(self) -> BitsAndBytesConfig | None:
+        bits = self.checkpoint.spec.bits
+        return bitsandbytes_config(bits, self.float_dtype) if bits else None
+
+    @cached_property
+    def footprint(self) -> Footprint:
         checkpoint = self.checkpoint
-        stated = getattr(checkpoint.config, "quantization_config", None) and 4  # at the least
-        bits = checkpoint.spec.bits or stated or 8 * self.dtype.itemsize
-        embeddings = checkpoint.embedding_parameters
-        return (
-            checkpoint.parameters - embeddings
-        ) * bits // 8 + embeddings * self.float_dtype.itemsize
+        with hub.reading(checkpoint.spec.base):
+            if self.is_quantized:
+                return quantized_footprint(checkpoint, self.float_dtype, self.bitsandbytes)
+            return float_footprint(checkpoint, self.dtype, self.float_dtype, bool(self.kernels))

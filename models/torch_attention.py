@@ -42,7 +42,8 @@ def _attend(query: torch.Tensor, cache: torch.Tensor, scaling: float, reach: int
     """The queries are the last positions of `cache`, and each sees `reach` of them."""
     count, length = query.shape[2], cache.shape[2]
     mask = None
-    if length > reach:
+    # On MPS, torch up to 2.12.1 lets `is_causal` see later tokens in 16 bits.
+    if length > reach or (count > 1 and query.device.type == "mps"):
         mask = torch.ones(count, length, dtype=torch.bool, device=query.device)
         mask = mask.tril(length - count).triu(length - count - reach + 1)
     elif count > 1:

@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Any
 from decoding.decoder import Decoder
 from decoding.engine import Limits
 from decoding.protocol import REWIND_TOKENS, LabError
+from decoding_lab.backends.encoding import encode_request
 from decoding_lab.backends.generation import Generation
-from decoding_lab.backends.planning import encode_request, make_plan
+from decoding_lab.backends.planning import make_plan
 from decoding_lab.backends.protocol import Run, Unavailable
 from decoding_lab.request import Request
 from models.loading import LoadedModel
@@ -38,6 +39,7 @@ class BuiltIn:
                 "Choose a draft that uses attention alone."
             )
         self.setup, self.target, self.draft = setup, target, draft
+        self.warnings = [*setup.warnings, *target.warnings, *(draft.warnings if draft else ())]
         self.kv_token_bytes = sum(model.kv_token_bytes for model in (target, draft) if model)
         limits = _limits(setup, self.kv_token_bytes)
         self.decoder = Decoder(target.runner, draft.runner if draft else None, limits)
@@ -57,7 +59,8 @@ class BuiltIn:
     def measure(self, request: Request) -> tuple[int, int]:
         request = request.with_defaults(self.setup.defaults(request))
         limit = self.setup.context_limit(self.setup.target)
-        prompt, guidance = encode_request(request, self.setup.target.tokenizer, limit)
+        encoded = encode_request(request, self.setup.target, limit)
+        prompt, guidance = encoded.prompt, encoded.guidance
         lengths = [len(prompt), len(guidance.negative_prompt)] if guidance else [len(prompt)]
         budget = self.engine.cache_size // len(lengths)
         return max(lengths), limit if self.setup.most_cached <= budget else min(limit, budget)

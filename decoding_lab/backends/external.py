@@ -1,10 +1,12 @@
 """What vLLM and servers share: the settings that they take, and a record made from their pieces."""
 
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, Literal
 
 from decoding.protocol import LabError
+from decoding_lab.backends.idle import idle_prompt_settings
+from decoding_lab.presets import with_preset
 from decoding_lab.records import Record
 from decoding_lab.request import Request, opening_record
 from decoding_lab.seeds import draw_seed
@@ -15,7 +17,10 @@ SAMPLING = (
     "temperature", "top_k", "top_p", "min_p", "seed", "stop", "ignore_eos", "logit_bias",
     "repetition_penalty", "presence_penalty", "frequency_penalty",
 )  # fmt: skip
-HONOURED = {*SAMPLING, "prompt", "messages", "with_prompt", "system_prompt", "max_new_tokens"}
+HONOURED = {
+    *SAMPLING, "prompt", "messages", "with_prompt", "system_prompt", "max_new_tokens", "preset",
+    "continue_final_message", "chat_template_kwargs",
+}  # fmt: skip
 
 
 def refuse_others(values: Definitions, honoured: Collection[str], flag: str) -> None:
@@ -28,10 +33,15 @@ def refuse_others(values: Definitions, honoured: Collection[str], flag: str) -> 
             )
 
 
-def resolve(request: Request, defaults: dict[str, Any]) -> Request:
+def resolve(
+    request: Request, defaults: dict[str, Any], generation_config: Mapping[str, Any]
+) -> tuple[Request, list[str]]:
+    """The request with every default in place, and warnings."""
+    request, warnings = with_preset(request, generation_config)
+    warnings += idle_prompt_settings(request, defaults)
     request = request.with_defaults({**defaults, "seed": draw_seed()})
     request.conversation()
-    return request
+    return request, warnings
 
 
 class ExternalRun:
@@ -40,6 +50,8 @@ class ExternalRun:
         self.error: Exception | None = None
         self.on_cancel: Callable[[], None] = lambda: None
         self.counts: dict[str, int] = {}  # stats as the engine reports them
+        self.starts_in_reasoning = False
+        self._reasoning = ""
         self._request, self._model, self._warnings = request, model, warnings
         self._pieces: list[tuple[str, Sequence[int], float]] = []
         self._reason: Literal["stop", "length", "cancelled", "error"] = "cancelled"
@@ -49,8 +61,9 @@ class ExternalRun:
     def progress(self) -> int:
         return len(self._pieces)
 
-    def add(self, text: str, token_ids: Sequence[int]) -> None:
-        if (text or token_ids) and not self.is_done:
+    def add(self, text: str, token_ids: Sequence[int], reasoning: str = "") -> None:
+        if (text or token_ids or reasoning) and not self.is_done:
+            self._reasoning += reasoning
             self._pieces.append((text, token_ids, time.perf_counter()))
 
     def end(self, outcome: str | Exception) -> None:
@@ -75,6 +88,10 @@ class ExternalRun:
         record = opening_record(self._request, self._model, self._warnings)
         record["text"] = "".join(text for text, _, _ in pieces)
         record["token_ids"] = [token for _, tokens, _ in pieces for token in tokens]
+        if self._reasoning:
+            record["reasoning_content"] = self._reasoning
+        if self.starts_in_reasoning:
+            record["starts_in_reasoning"] = True
         stats = record["stats"]
         stats["prompt_tokens"] = self.counts.get("prompt_tokens", 0)
         stats["cached_prompt_tokens"] = self.counts.get("cached_prompt_tokens", 0)

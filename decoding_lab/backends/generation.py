@@ -20,9 +20,10 @@ class Generation:
         self._plan = plan
         self._names = TokenNames(checkpoint.tokenizer, plan.task.prompt)
         self._model = model
+        self._end_tokens = checkpoint.end_tokens
         self._text = TextStream(
             checkpoint.tokenizer,
-            [] if request.with_prompt else plan.task.prompt,
+            plan.task.prompt if plan.encoded.continues_text else [],
             request.stop or [],
             checkpoint.end_tokens,
             request.ignore_eos,
@@ -53,6 +54,8 @@ class Generation:
         record = opening_record(request, self._model, self._plan.warnings)
         record["text"] = self._text.final_text() if is_final else self._text.settled_text()
         record["token_ids"] = answer.tokens[:count]
+        if self._plan.encoded.starts_in_reasoning:
+            record["starts_in_reasoning"] = True
         self._fill_stats(record["stats"], count)
         if request.top_logprobs:
             fresh = range(len(self._tokens), count)
@@ -74,6 +77,8 @@ class Generation:
             read if answer.is_warm else min(self.job.copied_tokens, read)
         )
         stats["new_tokens"] = count
+        if forced:
+            stats["prefix_tokens"] = min(forced, count)
         stats["seconds"] = ended - answer.started
         stats["target_passes"] = answer.rounds
         stats["drafted"], stats["accepted"] = answer.drafted, answer.accepted
@@ -93,7 +98,7 @@ class Generation:
     def _token(self, token: trace.TokenTrace, text: str) -> Token:
         explanation = token.explanation
         assert explanation is not None
-        return {
+        traced: Token = {
             **self._candidate(explanation.chosen),
             "text": text,
             "top": list(map(self._candidate, explanation.top)),
@@ -107,3 +112,6 @@ class Generation:
             "draft_length": token.draft_length,
             "rejected": [{"id": id_, "text": self._names[id_]} for id_ in token.rejected],
         }
+        if token.id in self._end_tokens:
+            traced["is_end"] = True
+        return traced

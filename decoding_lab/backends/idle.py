@@ -6,6 +6,15 @@ from decoding_lab.request import Request
 from decoding_lab.settings import TUNED_BY, Settings
 
 
+def idle_prompt_settings(request: Request, defaults: dict[str, Any]) -> list[str]:
+    warnings = []
+    if request.chat_template_kwargs and not request.with_defaults(defaults).with_prompt:
+        warnings.append("chat_template_kwargs has no effect in a raw completion.")
+    if request.continue_final_message and not request.ends_with_assistant:
+        warnings.append("continue_final_message has no effect: the last message is not an answer.")
+    return warnings
+
+
 def idle_settings(request: Request, defaults: dict[str, Any]) -> list[str]:
     """A warning for each setting that was changed but can have no effect."""
     speculation = ["drafter", "draft_k", "draft_schedule", "verification", "draft_lora_scale"]
@@ -32,4 +41,4 @@ def idle_settings(request: Request, defaults: dict[str, Any]) -> list[str]:
     follows_clock = request.draft_schedule == "cost" and request.draft_k <= 0
     if request.speculative_sampling and request.verification == "rejection" and follows_clock:
         warnings.append("Under rejection, the cost schedule makes the text depend on the clock.")
-    return warnings
+    return warnings + idle_prompt_settings(request, defaults)

@@ -2,28 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from typing import TYPE_CHECKING, Any
 
-from decoding.protocol import LabError
+from decoding.protocol import UNLIMITED, LabError
 from decoding.sampling import Sampling
-from decoding.task import Guidance, Speculation, Task
+from decoding.task import Speculation, Task
+from decoding_lab.backends.encoding import Encoded, check_length, encode_request
 from decoding_lab.backends.idle import idle_settings
+from decoding_lab.presets import LONGEST_OPEN_ANSWER, wants_rest_of_context, with_preset
 from decoding_lab.request import Request
 from decoding_lab.seeds import draw_seed
-from models.prompts import encode_chat, encode_text
 
 if TYPE_CHECKING:
     from decoding_lab.backends.built_in import BuiltIn
     from decoding_lab.backends.setup import Setup
 
-FAR_PAST = 2  # times the context
-
 
 @dataclass(frozen=True)
 class Plan:
     request: Request  # with every default resolved
+    encoded: Encoded
     task: Task
     warnings: list[str]
 
@@ -31,46 +30,64 @@ class Plan:
 def make_plan(request: Request, setup: Setup, backend: BuiltIn | None = None) -> Plan:
     """Without `backend`, checks all that can be known before the weights load."""
     defaults = setup.defaults(request)
-    warnings = idle_settings(request, defaults)
+    request, warnings = with_preset(request, setup.target.generation_config)
+    warnings += idle_settings(request, defaults)
     request = request.with_defaults({**defaults, "seed": draw_seed()})
     _check_models(request, setup, backend)
 
-    limit, model = setup.context_limit(setup.target), setup.flags.base_model
-    prompt, guidance = encode_request(request, setup.target.tokenizer, limit)
-    longest = check_length("prompt", prompt, limit, model)
-    if guidance:
-        negative = check_length("negative prompt", guidance.negative_prompt, limit, model)
-        longest = max(longest, negative)
+    limit = setup.context_limit(setup.target)
+    cache_size = backend.engine.cache_size if backend else setup.flags.cache_size
+    encoded = encode_request(request, setup.target, limit)
+    warnings += encoded.warnings
+    lengths = _check_tokens(encoded, setup, limit)
+    longest = max(lengths)
+    if wants_rest_of_context(request):
+        spare = ((cache_size or UNLIMITED) - sum(lengths)) // len(lengths)
+        rest = min(limit - longest, UNLIMITED if setup.window else spare, LONGEST_OPEN_ANSWER)
+        request = request.model_copy(update={"max_new_tokens": max(rest, 1)})
     max_tokens = min(request.max_new_tokens, limit - longest)
     if max_tokens < request.max_new_tokens:
         warnings.append(f"The context of {limit:,} leaves room for only {max_tokens:,} new tokens.")
-    prefix = request.prefix_token_ids or []
-    if len(prefix) > max_tokens:
+    if len(encoded.prefix) > max_tokens:
         raise LabError(
-            f"prefix_token_ids has {len(prefix)} tokens, and the answer may have {max_tokens}. "
+            f"{'prefix_text' if request.prefix_text else 'prefix_token_ids'} has "
+            f"{len(encoded.prefix)} tokens, and the answer may have {max_tokens}. "
             "Shorten it, or raise max_new_tokens."
         )
     task = Task(
-        prompt,
+        encoded.prompt,
         max_tokens,
         _sampling(request, setup.target.tokenizer),
-        guidance,
+        encoded.guidance,
         _speculation(request, setup, longest, max_tokens, warnings),
-        prefix,
-        setup.variant(setup.target, longest + max_tokens, request.lora_scale),
+        encoded.prefix,
+        setup.variant(setup.target, len(encoded.prompt), longest + max_tokens, request.lora_scale),
         request.top_logprobs,
         most_cached=setup.most_cached,
     )
-    cache_size = backend.engine.cache_size if backend else setup.flags.cache_size
     if task.may_slide and 2 * task.cache_tokens <= (cache_size or 0):
         task = replace(task, keeps_prompt=True)
     if cache_size and task.cache_tokens > cache_size:
         raise LabError(
             f"This request may need {task.cache_tokens:,} tokens of cache"
-            f"{', in its two contexts' if guidance else ''}, and cache_size is {cache_size:,}. "
-            "Shorten the prompt, lower max_new_tokens, or raise cache_size."
+            f"{', in its two contexts' if task.guidance else ''}, and cache_size is "
+            f"{cache_size:,}. Shorten the prompt, lower max_new_tokens, or raise cache_size."
         )
-    return Plan(request, task, warnings)
+    return Plan(request, encoded, task, warnings)
+
+
+def _check_tokens(encoded: Encoded, setup: Setup, limit: int) -> list[int]:
+    """The length of each context."""
+    contexts = {"prompt": encoded.prompt}
+    if encoded.guidance:
+        contexts["negative prompt"] = list(encoded.guidance.negative_prompt)
+    for what, tokens in {**contexts, "prefix_text": encoded.prefix}.items():
+        if (largest := max(tokens, default=0)) >= setup.target.vocab_size:
+            raise LabError(
+                f"The {what} has the token {setup.target.tokenizer.decode([largest])!r}, for which "
+                f"the adapter {setup.flags.lora_model} has no embedding. Check tokenizer_path."
+            )
+    return [check_length(*context, limit, setup.flags.base_model) for context in contexts.items()]
 
 
 def _sampling(request: Request, tokenizer: Any) -> Sampling:
@@ -104,48 +121,14 @@ def _check_models(request: Request, setup: Setup, backend: BuiltIn | None) -> No
             raise LabError(f"{name} needs an adapter. Load one with {flag}.")
         if getattr(request, name) != 1 and model and not model.lora_is_scalable:
             raise LabError(
-                f"{name} must be 1: the adapter {getattr(flags, flag)} replaces whole modules, "
-                "or is not a plain LoRA, so it cannot be scaled."
+                f"{name} must be 1: the adapter {getattr(flags, flag)} does more than add a "
+                "LoRA to an unchanged base, so it cannot be scaled."
             )
     if request.speculative_sampling and backend and not backend.target.runner.can_rewind:
         raise LabError(
             f"speculative_sampling cannot be exact on {flags.base_model}: a "
             f"{setup.target.config.model_type} model's state cannot roll back. Turn it off."
         )
-
-
-def encode_request(
-    request: Request, tokenizer: Any, limit: int
-) -> tuple[list[int], Guidance | None]:
-    """A prompt that is far past `limit` is not tokenized to its end."""
-    (system, turns), enough = request.conversation(), FAR_PAST * limit
-    if request.with_prompt:
-        prompt = encode_chat(tokenizer, system, turns, enough)
-    else:
-        prompt = encode_text(tokenizer, request.prompt or "", enough)
-    if request.guidance_scale == 1:
-        return prompt, None
-    if not request.negative_prompt:
-        negative = prompt[-1:]
-    elif request.with_prompt:
-        negative = encode_chat(tokenizer, request.negative_prompt, turns, enough)
-    else:
-        negative = encode_text(tokenizer, request.negative_prompt, enough)
-    return prompt, Guidance(negative, request.guidance_scale)
-
-
-def check_length(what: str, tokens: Sequence[int], limit: int, model: str) -> int:
-    if not tokens:
-        raise LabError(f"The {what} has no tokens in this model's tokenizer. Write more.")
-    if len(tokens) >= limit:
-        count = (
-            f"over {FAR_PAST * limit:,}" if len(tokens) > FAR_PAST * limit else f"{len(tokens):,}"
-        )
-        raise LabError(
-            f"The {what} takes {count} tokens, and the context of {model} holds {limit:,}, "
-            "answer included. Shorten it."
-        )
-    return len(tokens)
 
 
 def _speculation(
@@ -166,11 +149,12 @@ def _speculation(
             warnings.append(
                 f"Drafting ends at the draft's context of {setup.context_limit(setup.draft):,}."
             )
+    drafter, length = setup.draft or setup.target, longest + max_tokens
     return Speculation(
         request.drafter,
         request.draft_k,
         request.draft_schedule,
         request.verification,
         reach,
-        setup.variant(setup.draft or setup.target, longest + max_tokens, request.draft_lora_scale),
+        setup.variant(drafter, longest, length, request.draft_lora_scale),
     )

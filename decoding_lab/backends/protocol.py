@@ -54,6 +54,10 @@ class Backend(Protocol):
     def description(self) -> dict[str, Any]:
         """The model flags as resolved, and the device."""
 
+    @property
+    def warnings(self) -> list[str]:
+        """About the model flags."""
+
     def plan(self, request: Request, starts_warm: bool = False) -> Callable[[], Run]:
         """Checks a request now. The result starts it."""
 

@@ -15,13 +15,18 @@ from decoding_lab.backends import external
 from decoding_lab.backends.external import ExternalRun
 from decoding_lab.backends.protocol import Run, Unavailable
 from decoding_lab.model_settings import ModelSettings
+from decoding_lab.presets import wants_rest_of_context
 from decoding_lab.request import Request
 
 FLAGS = {"vllm_url", "vllm_timeout", "base_model", "lora_model", "max_batch_size"}
 ATTEMPTS, FIRST_PAUSE_SECONDS, CONNECT_SECONDS = 5, 0.5, 10
 PASSING_STATUSES = {408, 429, 502, 503, 504}
 KNOWN_SERVERS = ("vllm", "llamacpp", "decoding-lab")  # by `owned_by`
-NOT_IN_OPENAI = {"top_k": 0, "min_p": 0, "repetition_penalty": 1, "ignore_eos": False}  # when off
+# Each with the value at which it is off.
+NOT_IN_OPENAI = {
+    "top_k": 0, "min_p": 0, "repetition_penalty": 1, "ignore_eos": False, "chat_template_kwargs": {},
+    "continue_final_message": False, "add_generation_prompt": True,
+}  # fmt: skip
 LLAMA_CPP_ORDER = ["penalties", "temperature", "top_k", "top_p", "min_p"]
 
 
@@ -44,6 +49,7 @@ class Remote:
                 "With vllm_url the server chooses the draft. Leave draft_base_model out."
             )
         self.flags = flags
+        self.warnings: list[str] = []
         self.description: dict[str, Any] = {}
         self._url = (flags.vllm_url or "").rstrip("/").removesuffix("/v1") + "/v1"
         key = os.environ.get("VLLM_API_KEY")
@@ -66,6 +72,8 @@ class Remote:
 
     def check(self, request: Request) -> None:
         external.refuse_others(request, external.HONOURED, "vllm_url")
+        if request.preset == "model":
+            raise LabError("preset model needs the model's files, and vllm_url has none here.")
 
     def load(self) -> Self:
         try:
@@ -90,11 +98,11 @@ class Remote:
 
     def plan(self, request: Request, starts_warm: bool = False) -> Callable[[], Run]:
         self.check(request)
-        request = external.resolve(request, self.defaults(request))
-        body, warnings = self._body(request)
+        request, warnings = external.resolve(request, self.defaults(request), {})
+        body, doubts = self._body(request)
 
         def start() -> Run:
-            run = ExternalRun(request, self.description, warnings)
+            run = ExternalRun(request, self.description, warnings + doubts)
             self._runs.add(run)
             threading.Thread(target=self._fetch, args=(run, body), daemon=True).start()
             return run
@@ -104,12 +112,18 @@ class Remote:
     def _body(self, request: Request) -> tuple[dict[str, Any], list[str]]:
         body = request.model_dump(mode="json", include=set(external.SAMPLING), exclude_none=True)
         body.update(model=self._served["id"], max_tokens=request.max_new_tokens, stream=True)
+        if wants_rest_of_context(request):
+            body["max_tokens"] = None
         body["stream_options"] = {"include_usage": True}
         system, turns = request.conversation()
         if request.with_prompt:
             body["messages"] = [{"role": "system", "content": system}] * (
                 system is not None
             ) + turns
+            body["chat_template_kwargs"] = request.chat_template_kwargs or {}
+            if request.ends_with_assistant:
+                body["continue_final_message"] = request.continues_message
+                body["add_generation_prompt"] = not request.continues_message
         else:
             body["prompt"] = request.prompt
         owner = self._served.get("owned_by")
@@ -174,8 +188,10 @@ class Remote:
                 ),
             }
         choice = (event.get("choices") or [{}])[0]
-        text = choice.get("text") or choice.get("delta", {}).get("content") or ""
-        run.add(text, choice.get("token_ids") or ())
+        delta = choice.get("delta") or {}
+        text = choice.get("text") or delta.get("content") or ""
+        thinking = delta.get("reasoning_content") or delta.get("reasoning") or ""
+        run.add(text, choice.get("token_ids") or (), thinking)
         reason: str | None = choice.get("finish_reason")
         return reason
 

@@ -8,12 +8,14 @@ from decoding_lab.backends.built_in import BuiltIn
 from decoding_lab.backends.planning import make_plan
 from decoding_lab.model_settings import ModelSettings
 from decoding_lab.request import Request
-from models.checkpoint import Checkpoint, ModelSpec
+from models import hub
+from models.checkpoint import Checkpoint
 from models.hardware import Hardware
 from models.loading import load_model
 from models.positions import Window
 from models.quiet import silence_libraries
 from models.recipe import Recipe
+from models.spec import ModelSpec
 
 MOST_AUTO_STRETCH = 8  # times the trained length
 
@@ -35,31 +37,49 @@ class Setup:
             Window(flags.start_size, flags.recent_size) if flags.enable_streaming else None
         )
         self.most_cached = self.window.capacity if self.window else UNLIMITED  # tokens in a context
-        self.target = Checkpoint(
-            ModelSpec(
-                flags.base_model,
-                flags.lora_model,
-                flags.tokenizer_path,
-                _bits(flags.load_in_8bit, flags.load_in_4bit),
-                flags.dtype,
-                flash_attention=flags.use_flash_attention_2,
-                trust_remote_code=flags.trust_remote_code,
-                window=self.window,
-                uses_ntk=flags.use_ntk,
-                cache_8bit=flags.cache_8bit,
-            )
-        )
+        self.target = Checkpoint(self._target_spec())
         self.draft = Checkpoint(self._draft_spec(flags.draft)) if flags.draft else None
         if self.draft:
             self.draft.check_drafts_for(self.target)
-        self.recipes = [Recipe(c, self.hardware) for c in (self.target, self.draft) if c]
-        for checkpoint in filter(None, (self.target, self.draft)):
+        self.recipes = {c: Recipe(c, self.hardware) for c in (self.target, self.draft) if c}
+        for checkpoint in self.recipes:
             self._check_window(checkpoint)
-        self.weight_bytes = sum(recipe.weight_bytes for recipe in self.recipes)
-        self.hardware.check_room(self.weight_bytes, reclaimable_bytes)
+        self.warnings = self._idle_flags() + [w for r in self.recipes.values() for w in r.warnings]
+        footprints = [recipe.footprint for recipe in self.recipes.values()]
+        self.weight_bytes = sum(footprint.resident for footprint in footprints)
+        self.peak_bytes = self.weight_bytes + max(f.peak - f.resident for f in footprints)
+        self.hardware.check_room(self.peak_bytes, reclaimable_bytes)
 
-    def _draft_spec(self, base: str) -> ModelSpec:
+    def _idle_flags(self) -> list[str]:
+        """Other tools' commands carry these to every machine, so they only warn."""
+        flags, warnings = self.flags, []
+        if flags.alpha != "auto" and not flags.use_ntk:
+            warnings.append("alpha has no effect without use_ntk.")
+        for name in ("gpus", "use_flash_attention_2"):
+            if getattr(flags, name) and self.hardware.kind != "cuda":
+                warnings.append(f"{name} has no effect, as no CUDA GPU is in use.")
+        return warnings
+
+    def _target_spec(self) -> ModelSpec:
         flags = self.flags
+        base, gguf_file = hub.split_gguf(flags.base_model)
+        return ModelSpec(
+            base,
+            flags.lora_model,
+            flags.tokenizer_path,
+            _bits(flags.load_in_8bit, flags.load_in_4bit),
+            flags.dtype,
+            flags.gguf_file or gguf_file,
+            flags.chat_template,
+            flash_attention=flags.use_flash_attention_2 and self.hardware.kind == "cuda",
+            trust_remote_code=flags.trust_remote_code,
+            window=self.window,
+            uses_ntk=flags.use_ntk,
+            cache_8bit=flags.cache_8bit,
+        )
+
+    def _draft_spec(self, location: str) -> ModelSpec:
+        flags, (base, gguf_file) = self.flags, hub.split_gguf(location)
         bits = _bits(flags.draft_model_load_in_8bit, flags.draft_model_load_in_4bit)
         inherited = "auto" if bits and flags.dtype == "int8" else flags.dtype
         return replace(
@@ -69,6 +89,7 @@ class Setup:
             tokenizer=flags.draft_tokenizer_path,
             bits=bits,
             dtype=flags.draft_dtype or inherited,
+            gguf_file=gguf_file,
             is_draft=True,
         )
 
@@ -81,6 +102,8 @@ class Setup:
 
     def reach(self, checkpoint: Checkpoint) -> int:
         """The most tokens that one token may attend to."""
+        if rope := self.recipes[checkpoint].dynamic_rope:
+            return int(rope.trained_length * rope.factor)
         stretch = MOST_AUTO_STRETCH if self.flags.alpha == "auto" else self.flags.alpha
         return int(checkpoint.context_limit * (stretch if self.flags.use_ntk else 1))
 
@@ -89,7 +112,7 @@ class Setup:
 
     def defaults(self, request: Request) -> dict[str, Any]:
         return {
-            "with_prompt": bool(self.target.tokenizer.chat_template or request.messages),
+            "with_prompt": bool(self.target.prompter.is_for_chat or request.messages),
             "drafter": "model" if self.draft else "lookup",
             "draft_schedule": "cost" if request.verification == "coupled" else "heuristic",
         }
@@ -97,12 +120,16 @@ class Setup:
     def check(self, request: Request) -> None:
         make_plan(request, self)
 
-    def variant(self, checkpoint: Checkpoint, length: int, lora_scale: float = 1.0) -> Variant:
+    def variant(
+        self, checkpoint: Checkpoint, prompt_length: int, length: int, lora_scale: float = 1.0
+    ) -> Variant:
         """For a request whose prompt and answer come to `length` tokens."""
+        if rope := self.recipes[checkpoint].dynamic_rope:  # transformers reads a prompt at once
+            return Variant(lora_scale, rope.alpha(prompt_length), rope)
         if self.flags.alpha != "auto":
             return Variant(lora_scale, self.flags.alpha)
         seen = min(length, self.window.size if self.window else self.reach(checkpoint))
         return Variant(lora_scale, max(2 * seen / checkpoint.context_limit - 1, 1.0))
 
     def load(self) -> BuiltIn:
-        return BuiltIn(self, *map(load_model, self.recipes))
+        return BuiltIn(self, *map(load_model, self.recipes.values()))

@@ -6,6 +6,8 @@ from typing import Any
 
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
+from decoding_lab.reasoning import settled
+
 INCOMPLETE = "\ufffd"
 LONGEST_CHARACTER = 4  # bytes, and so tokens
 GPT2_BYTES = {letter: byte for byte, letter in bytes_to_unicode().items()}
@@ -95,14 +97,7 @@ class TextStream:
 
     def settled_text(self) -> str:
         """The text so far, short of whatever may turn out to begin a stop string."""
-        text = self._text
-        held = (
-            length
-            for stop in self._stops
-            for length in range(1, min(len(stop), len(text) + 1))
-            if text.endswith(stop[:length])
-        )
-        return text[: len(text) - max(held, default=0)]
+        return settled(self._text, self._stops)
 
     def final_text(self) -> str:
         """Without the bytes of a character that the answer's end cut short."""

@@ -12,17 +12,23 @@ from typing import Any, Self
 
 from decoding.protocol import LabError
 from decoding_lab.backends import external
+from decoding_lab.backends.encoding import Encoded, check_length, encode_request
 from decoding_lab.backends.external import ExternalRun
-from decoding_lab.backends.planning import check_length, encode_request
 from decoding_lab.backends.protocol import Run, Unavailable
 from decoding_lab.model_settings import ModelSettings
+from decoding_lab.presets import LONGEST_OPEN_ANSWER, wants_rest_of_context
 from decoding_lab.request import Request
+from models import hub
+from models.checkpoint import Checkpoint
+from models.spec import ModelSpec
 
 FLAGS = {
     "use_vllm", "vllm_draft_k", "base_model", "lora_model", "tokenizer_path", "dtype", "gpus",
-    "draft_base_model", "max_batch_size", "trust_remote_code",
+    "draft_base_model", "max_batch_size", "trust_remote_code", "chat_template",
+    "vllm_max_model_len", "vllm_gpu_memory_utilization",
 }  # fmt: skip
 LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # the only ones that vLLM takes
+LONGEST_THAT_FITS = -1
 LIMITS = {"temperature": 2, "presence_penalty": 2, "frequency_penalty": 2}
 
 
@@ -34,6 +40,7 @@ class Vllm:
         if flags.dtype == "int8":
             raise LabError("dtype int8 belongs to the built-in engine, and use_vllm lacks it.")
         self.flags = flags
+        self.warnings: list[str] = []
         self.description = flags.describe(draft_dtype=flags.draft and flags.dtype, device="vllm")
         self._runs: dict[str, ExternalRun] = {}
         self._names = map(str, count())
@@ -44,15 +51,20 @@ class Vllm:
         return self
 
     @cached_property
-    def _checkpoint(self) -> Any:
-        from models.checkpoint import Checkpoint, ModelSpec  # a refusal need not wait for torch
-
+    def _checkpoint(self) -> Checkpoint:
         flags = self.flags
-        names = (flags.base_model, flags.lora_model, flags.tokenizer_path)
-        return Checkpoint(ModelSpec(*names, trust_remote_code=flags.trust_remote_code))
+        return Checkpoint(
+            ModelSpec(
+                flags.base_model,
+                flags.lora_model,
+                flags.tokenizer_path,
+                chat_template=flags.chat_template,
+                trust_remote_code=flags.trust_remote_code,
+            )
+        )
 
     def defaults(self, request: Request) -> dict[str, Any]:
-        return {"with_prompt": bool(self._checkpoint.tokenizer.chat_template or request.messages)}
+        return {"with_prompt": bool(self._checkpoint.prompter.is_for_chat or request.messages)}
 
     def check(self, request: Request) -> None:
         honoured = external.HONOURED | {"speculative_sampling", "draft_k"}
@@ -75,13 +87,15 @@ class Vllm:
             "tokenizer": self._checkpoint.tokenizer.name_or_path,
             "dtype": flags.dtype,
             "tensor_parallel_size": len(flags.gpus.split(",")) if flags.gpus else 1,
+            # Unasked, vLLM refuses to start unless the model's whole context fits.
+            "max_model_len": flags.vllm_max_model_len or LONGEST_THAT_FITS,
             "max_num_seqs": flags.max_batch_size,
             "trust_remote_code": flags.trust_remote_code,
         }
-        if flags.lora_model:
-            from peft import PeftConfig
-
-            config = PeftConfig.from_pretrained(flags.lora_model)
+        if flags.vllm_gpu_memory_utilization:
+            arguments["gpu_memory_utilization"] = flags.vllm_gpu_memory_utilization
+        if adapter := self._checkpoint.adapter:
+            config = adapter.config
             rank = max([config.r, *config.rank_pattern.values()])
             fitting = next((allowed for allowed in LORA_RANKS if allowed >= rank), rank)
             arguments.update(enable_lora=True, max_lora_rank=fitting)
@@ -96,8 +110,6 @@ class Vllm:
     def load(self) -> Self:
         if not importlib.util.find_spec("vllm"):
             raise LabError("use_vllm needs the vllm extra: pip install '.[vllm]'.")
-        from models import hub
-
         if self.flags.gpus:
             os.environ["CUDA_VISIBLE_DEVICES"] = self.flags.gpus
         os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")  # stdout is for results
@@ -113,24 +125,28 @@ class Vllm:
                 self._adapter = requests.LoRARequest("adapter", 1, path)
         return self
 
-    def _encode(self, request: Request) -> list[int]:
+    def _encode(self, request: Request) -> Encoded:
         request = request.with_defaults(self.defaults(request))
-        return encode_request(request, self._checkpoint.tokenizer, self._limit)[0]
+        return encode_request(request, self._checkpoint, self._limit)
 
     def measure(self, request: Request) -> tuple[int, int]:
-        return len(self._encode(request)), self._limit
+        return len(self._encode(request).prompt), self._limit
 
     def plan(self, request: Request, starts_warm: bool = False) -> Callable[[], Run]:
         self.check(request)
-        request, tokens = external.resolve(request, self.defaults(request)), self._encode(request)
-        check_length("prompt", tokens, self._limit, self.flags.base_model)
-        warnings = []
+        stated, encoded = self._checkpoint.generation_config, self._encode(request)
+        request, warnings = external.resolve(request, self.defaults(request), stated)
+        tokens, warnings = encoded.prompt, warnings + encoded.warnings
+        room = self._limit - check_length("prompt", tokens, self._limit, self.flags.base_model)
+        if wants_rest_of_context(request):
+            request = request.model_copy(update={"max_new_tokens": min(room, LONGEST_OPEN_ANSWER)})
         if self.flags.draft and not request.speculative_sampling:
             warnings.append("With a draft loaded, vLLM speculates for every request.")
 
         def start() -> Run:
             run = ExternalRun(request, self.description, warnings)
             run.counts["prompt_tokens"] = len(tokens)
+            run.starts_in_reasoning = encoded.starts_in_reasoning
             with self._lock:
                 name = next(self._names)
                 try:

@@ -5,8 +5,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from peft import PeftModel
-from transformers import AutoModelForCausalLM
 
 from decoding.task import Task
 from decoding_lab.backends.planning import make_plan
@@ -15,9 +13,7 @@ from decoding_lab.bench.contenders import Timing
 from decoding_lab.request import Request
 from decoding_lab.validation import parse
 from models import hub
-from models.checkpoint import Checkpoint
-from models.loading import bitsandbytes_config
-from models.lora import grow_embeddings
+from models.reference import load_reference
 
 
 def _task(request: dict[str, Any], setup: Setup) -> tuple[Task, list[int]]:
@@ -44,30 +40,10 @@ class Arrivals:
 class TransformersPeer:
     def __init__(self, setup: Setup, dtype: str, with_draft: bool) -> None:
         self._setup = setup
-        self._dtype = torch.bfloat16 if dtype == "int8" else getattr(torch, dtype)
-        self.model = self._load(setup.target)
-        self._draft = self._load(setup.draft) if setup.draft and with_draft else None
-
-    def _load(self, checkpoint: Checkpoint) -> Any:
-        spec = checkpoint.spec
-        options = (
-            {"quantization_config": bitsandbytes_config(spec.bits, self._dtype)}
-            if spec.bits
-            else {}
-        )
-        with hub.reading(f"{spec.base} in transformers"):
-            model = AutoModelForCausalLM.from_pretrained(
-                spec.base,
-                dtype=self._dtype,
-                device_map="auto"
-                if len(self._setup.hardware.gpus) > 1
-                else self._setup.hardware.device,
-                trust_remote_code=spec.trust_remote_code,
-                use_kernels=False,
-                **options,
-            )
-            grow_embeddings(model, len(checkpoint.tokenizer))
-            return PeftModel.from_pretrained(model, spec.lora) if spec.lora else model
+        floats = torch.bfloat16 if dtype == "int8" else getattr(torch, dtype)
+        self.model = load_reference(setup.target, setup.hardware, floats)
+        draft = setup.draft if with_draft else None
+        self._draft = draft and load_reference(draft, setup.hardware, floats)
 
     def run(self, request: dict[str, Any]) -> Timing:
         task, end_tokens = _task(request, self._setup)

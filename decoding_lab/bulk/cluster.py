@@ -4,9 +4,12 @@ import importlib.util
 import logging
 import math
 import os
+import time
 from collections.abc import Iterable
 from itertools import islice
 from typing import Any
+
+from huggingface_hub import get_token
 
 from decoding.protocol import LabError, in_brief
 from decoding_lab.backends.protocol import Backend, Unavailable
@@ -18,7 +21,8 @@ from decoding_lab.model_settings import ModelSettings
 from decoding_lab.records import Record
 
 BATCHES_IN_A_CHUNK = 2
-RETRIES = 3
+RETRIES = 3  # for rows whose worker died
+PLACEMENT_SECONDS = 60  # to wait while Ray can place no worker at all
 
 
 class Worker:
@@ -26,10 +30,18 @@ class Worker:
         self._flags = flags
         self._backend: Backend | None = None
 
+    def report(self) -> list[tuple[Row, Record]]:
+        """Returns once Ray has placed this worker."""
+        return []
+
     def answer(self, rows: list[Row], questions: Questions) -> list[tuple[Row, Record]]:
         self._backend = self._backend or prepare(self._flags).load()
         steps = answer_rows(self._backend, rows, questions)
         return [pair for step in steps for pair in step.finished]
+
+
+def _await_placement(worker: Any) -> Any:
+    return worker.report.options(max_task_retries=-1).remote()
 
 
 def _shares(nodes: list[dict[str, float]], workers: int | None, only_cpu: bool) -> tuple[int, Any]:
@@ -71,30 +83,54 @@ class Cluster:
             raise LabError(f"Cannot join the Ray cluster at {address}: {error}") from None
         self._ray, self._flags, self._workers = ray, flags.with_absolute_paths(), workers
 
+    def _start_workers(self) -> tuple[list[Any], dict[str, int]]:
+        """The workers, and what each takes."""
+        nodes = [node["Resources"] for node in self._ray.nodes() if node["Alive"]]
+        count, share = _shares(nodes, self._workers, self._flags.only_cpu)
+        login = {"runtime_env": {"env_vars": {"HF_TOKEN": token}}} if (token := get_token()) else {}
+        remote = self._ray.remote(max_restarts=-1, **share, **login)(Worker)
+        return [remote.remote(self._flags) for _ in range(count)], share
+
     def answer(self, rows: Iterable[Row], questions: Questions) -> Steps:
-        ray, flags = self._ray, self._flags
-        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-        count, resources = _shares(nodes, self._workers, flags.only_cpu)
-        remote = ray.remote(max_restarts=-1, max_task_retries=RETRIES, **resources)(Worker)
-        pool = ray.util.ActorPool([remote.remote(flags) for _ in range(count)])
-        waiting, size = iter(rows), BATCHES_IN_A_CHUNK * flags.max_batch_size
-        in_flight = 0
+        """Rows go only to workers that are running, so one that cannot be placed holds none up."""
+        ray, waiting = self._ray, iter(rows)
+        workers, share = self._start_workers()
+        chunks = iter(
+            lambda: list(islice(waiting, BATCHES_IN_A_CHUNK * self._flags.max_batch_size)), []
+        )
+        due = [(chunk, 0) for chunk in islice(chunks, 1)]  # each with the deaths that it has seen
+        calls = {_await_placement(worker): (worker, [], 0) for worker in workers}
+        idle: list[Any] = []
+        last_busy = time.monotonic()
         while True:
-            while pool.has_free() and (chunk := list(islice(waiting, size))):
-                pool.submit(lambda worker, chunk: worker.answer.remote(chunk, questions), chunk)
-                in_flight += len(chunk)
-            if not pool.has_next():
+            while idle and due:
+                worker, (chunk, deaths) = idle.pop(), due.pop()
+                calls[worker.answer.remote(chunk, questions)] = (worker, chunk, deaths)
+                due = due or [(chunk, 0) for chunk in islice(chunks, 1)]
+            if any(chunk for _, chunk, _ in calls.values()):
+                last_busy = time.monotonic()
+            elif not due:
                 return
-            try:
-                finished = pool.get_next_unordered(timeout=1)
-            except ray.exceptions.RayTaskError as error:
-                raise LabError(f"On a Ray worker: {error.cause}") from None
-            except TimeoutError:
-                finished = []
-            except ray.exceptions.RayError as error:
-                raise Unavailable(f"Ray failed: {in_brief(error)}") from None
-            in_flight -= len(finished)
-            yield Step(finished, in_flight)
+            elif time.monotonic() - last_busy > PLACEMENT_SECONDS:
+                raise Unavailable(
+                    f"For {PLACEMENT_SECONDS} s, Ray has had no room for a worker with "
+                    f"{share['num_cpus']} CPUs and {share['num_gpus']} GPUs. See `ray status` for "
+                    "what holds them, or raise ray_workers so that each takes less."
+                )
+            finished = []
+            for call in ray.wait(list(calls), timeout=1)[0]:
+                worker, chunk, deaths = calls.pop(call)
+                try:
+                    finished += ray.get(call)
+                    idle.append(worker)
+                except ray.exceptions.RayTaskError as error:
+                    raise LabError(f"On a Ray worker: {error.cause}") from None
+                except ray.exceptions.RayError as error:
+                    if deaths == RETRIES or not chunk:
+                        raise Unavailable(f"Ray failed: {in_brief(error)}") from None
+                    due.append((chunk, deaths + 1))
+                    calls[_await_placement(worker)] = (worker, [], 0)
+            yield Step(finished, sum(len(chunk) for _, chunk, _ in calls.values()))
 
     def close(self) -> None:
         self._ray.shutdown()

@@ -10,7 +10,7 @@ from decoding.protocol import LabError
 from decoding_lab.bulk.source import Source
 from decoding_lab.cli.terminal import say
 from decoding_lab.figures import model_line
-from decoding_lab.lab import Lab, load_lab, prepare
+from decoding_lab.lab import Lab, backend_of, load_lab, prepare
 from decoding_lab.lanes import check_lanes
 from decoding_lab.model_settings import ModelSettings
 from decoding_lab.settings import STRING_LISTS, Settings
@@ -22,6 +22,8 @@ _Strings = Annotated[list[str], Parameter(json_list=False, allow_leading_hyphen=
 _SPELLINGS: dict[str, Any] = {
     "system_prompt": _FreeText,
     "negative_prompt": _FreeText,
+    "prefix_text": _FreeText,
+    "chat_template_kwargs": _Json,
     "prefix_token_ids": _Json,
     "logit_bias": _Json,
     **dict.fromkeys(STRING_LISTS, _Strings),
@@ -60,6 +62,8 @@ def load(flags: ModelSettings | None, requests: Sequence[Mapping[str, Any]] = ()
     check_lanes(requests, setup.check)
     lab = load_lab(setup)
     say(f"Loaded {model_line(lab.model)}.")
+    for warning in backend_of(lab).warnings:
+        say(f"Warning: {warning}")
     return lab
 
 

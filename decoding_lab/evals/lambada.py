@@ -68,7 +68,7 @@ def score(
                 Sampling(temperature=0),
                 Guidance(context[-1:], scale) if scale != 1 else None,
                 prefix=word,
-                variant=setup.variant(setup.target, len(context) + len(word)),
+                variant=setup.variant(setup.target, len(context), len(context) + len(word)),
                 alternatives=1,
             )
             for scale in scales

@@ -23,7 +23,8 @@ DASHES = ("-", "--", "-.", ":")
 def _losses(backend: BuiltIn, tokens: Sequence[int], first: int = 1) -> Iterator[list[float]]:
     """The loss of each token from `first` on, a pass at a time."""
     setup, runner = backend.setup, backend.target.runner
-    with closing(runner.open(len(tokens), setup.variant(setup.target, len(tokens)))) as context:
+    variant = setup.variant(setup.target, len(tokens), len(tokens))
+    with closing(runner.open(len(tokens), variant)) as context:
         for start in range(1, len(tokens), PIECE):
             end = min(start + PIECE, len(tokens))
             scored = tokens[max(start, first) : end]

@@ -16,7 +16,8 @@ from decoding_lab.host import Host
 from decoding_lab.lab import backend_of
 from decoding_lab.lanes import lane_requests, open_lanes
 from decoding_lab.page.channel import Updates, change, ticks
-from decoding_lab.page.markdown import render
+from decoding_lab.page.markdown import render_answer
+from decoding_lab.reasoning import parts_of
 from decoding_lab.records import Message, Record
 from decoding_lab.streams import interleave
 
@@ -41,13 +42,11 @@ def compare(
     host: Host,
     prompt: str,
     lanes: Sequence[Mapping[str, Any]],
-    settings: Mapping[str, Any] | None,
+    settings: Mapping[str, Any],
     is_awaited: Callable[[], bool],
 ) -> dict[str, Any]:
     """For `gradio_client`."""
-    if not isinstance(settings, dict | None):
-        raise LabError("settings must map names to values.")
-    requests = _requests({**host.defaults, **(settings or {}), "prompt": prompt}, lanes)
+    requests = _requests({**host.defaults, **settings, "prompt": prompt}, lanes)
     with host.borrow() as lab:
         streams = open_lanes(backend_of(lab), requests)
         with closing(interleave(streams, together=False)) as states:
@@ -89,6 +88,6 @@ def run_chat(host: Host, messages: list[Message], settings: Mapping[str, Any]) -
             if (record := state.get("record")) is None or record is sent:
                 yield None
                 continue
-            html = render(record["text"])
+            html = render_answer(parts_of(record))
             yield {"change": change(sent, record), "html": html, "forgotten": state["forgotten"]}
             sent = record

@@ -12,13 +12,14 @@ from starlette.routing import Mount
 from starlette.staticfiles import StaticFiles
 
 from decoding.protocol import LabError
+from decoding_lab import reasoning
 from decoding_lab.access import Access
 from decoding_lab.comparison import read_comparison
 from decoding_lab.host import Host
 from decoding_lab.page import answers, batch, catalog, loading, markdown
 from decoding_lab.page.channel import Updates, deliver, for_browser, reply
 from decoding_lab.page.export import STATIC, export_shell
-from decoding_lab.page.zero_gpu import on_gpu
+from decoding_lab.page.zero_gpu import MOST_SECONDS, on_gpu, seconds_for
 from decoding_lab.snippets import snippets
 
 # Named for its content, so that a browser never mixes the modules of two releases.
@@ -80,27 +81,33 @@ def _add_tab(name: str, handle: Handler, ask: Callable[..., str]) -> None:
 
 
 def build_page(host: Host, access: Access) -> gr.Blocks:
-    @on_gpu
+    @on_gpu(lambda lanes, together: seconds_for(host.defaults, lanes))
     def run_lanes(lanes: list[dict[str, Any]], together: bool) -> Updates:
         yield from answers.run_lanes(host, lanes, together)
 
-    @on_gpu
+    @on_gpu(lambda messages, settings: seconds_for(host.defaults, [settings]))
     def run_chat(messages: list[Any], settings: Mapping[str, Any]) -> Updates:
         yield from answers.run_chat(host, messages, settings)
 
-    @on_gpu
+    @on_gpu(lambda asked: MOST_SECONDS)
     def run_batch(asked: dict[str, Any]) -> Updates:
         yield from batch.run_batch(host, **asked)
 
-    @on_gpu
+    @on_gpu(lambda prompt, lanes, shared: seconds_for({**host.defaults, **shared}, lanes))
+    def run_compare(prompt: str, lanes: list[dict[str, Any]], shared: dict[str, Any]) -> Updates:
+        yield answers.compare(host, prompt, lanes, shared, _is_awaited)
+
     def compare(
         prompt: str, lanes: list[dict[str, Any]], settings: dict[str, Any]
     ) -> dict[str, Any]:
         """Answers a prompt in lanes, whose settings override the shared ones: a record for each."""
         try:
-            return answers.compare(host, prompt, lanes, settings, _is_awaited)
+            if not isinstance(settings, dict | None):
+                raise LabError("settings must map names to values.")
+            [comparison] = run_compare(prompt, lanes, settings or {})
         except LabError as error:
             raise gr.Error(str(error), print_exception=False) from None
+        return dict(comparison)
 
     def loadable(request: gr.Request) -> list[str] | None:
         return access.loadable(request) if host.first_flags.is_built_in else []
@@ -113,7 +120,7 @@ def build_page(host: Host, access: Access) -> gr.Blocks:
         questions: dict[str, Callable[[Any], Any]] = {
             "catalog": lambda _: catalog.describe(host, loadable(request)),
             "export_shell": lambda _: export_shell(),
-            "markdown": markdown.render,
+            "markdown": lambda text: markdown.render_answer(reasoning.split(text)),
             "open_comparison": _open_comparison,
             "snippets": lambda given: snippets(given["record"], given["address"]),
         }

@@ -18,6 +18,7 @@ UPDATE_SECONDS = 0.3  # on a laptop, the browser draws on the model's own cores
 PAUSE_FOR_EACH_BUSY_SECOND = 30  # updates that grow costly come less often
 RECENT_MESSAGES = 3
 LARGEST_EXACT_NUMBER = 2**53
+REPLACED_FIELDS = ("stats", "finish_reason", "error", "reasoning_content")  # the others grow
 
 Updates = Generator[Any, None, None]
 
@@ -68,9 +69,7 @@ def change(before: Record | None, record: Record) -> dict[str, Any]:
         "text": record["text"][len(before["text"]) :],
         "token_ids": record["token_ids"][known:],
         "tokens": record.get("tokens", [])[known:],
-        **{
-            name: record.get(name) for name in ("stats", "finish_reason", "error") if name in record
-        },
+        **{name: record.get(name) for name in REPLACED_FIELDS if name in record},
     }
 
 

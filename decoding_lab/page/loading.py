@@ -45,7 +45,7 @@ def chosen_flags(
 def _draft_fit(setup: Setup) -> str:
     if not setup.draft:
         return "There is no draft, so speculation is by lookup."
-    target, draft = (recipe.weight_bytes for recipe in setup.recipes)  # a pass reads them all
+    target, draft = (r.footprint.resident for r in setup.recipes.values())  # a pass reads it all
     share = draft / target
     verdict = "" if share < 0.25 else " That is probably too large to save time."
     return f"The draft fits: it has the base's tokenizer, and {share:.0%} of its bytes.{verdict}"
@@ -70,6 +70,7 @@ def facts(lab: Lab) -> list[tuple[str, str]]:
         ),
         ("Context", context),
         ("Cache budget", f"{backend.engine.cache_size:,} tokens"),
+        *(("Warning", warning) for warning in backend.warnings),
     ]
 
 
@@ -83,7 +84,7 @@ def run_load(host: Host, flags: ModelSettings, load: bool) -> Updates:
         if load:
             stages.append(f"Loaded {model_line(host.replace(setup, stages.append))}.")
         else:
-            stages.append(f"The weights need {gigabytes(setup.weight_bytes)}. {_draft_fit(setup)}")
+            stages.append(f"The weights need {gigabytes(setup.peak_bytes)}. {_draft_fit(setup)}")
 
     with closing(ticks(work)) as moments:
         for _ in moments:

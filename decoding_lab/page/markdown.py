@@ -5,6 +5,8 @@ from typing import Any
 
 from markdown_it import MarkdownIt
 
+from decoding_lab.reasoning import Parts
+
 LONGEST_MARKDOWN = 200_000  # characters; the parser takes seconds for a million
 
 
@@ -23,3 +25,12 @@ def render(text: str) -> str:
     if len(text) > LONGEST_MARKDOWN:
         return f"<pre>{html.escape(text)}</pre>"
     return str(_parser.render(text))
+
+
+def render_answer(answer: Parts) -> str:
+    """A model's thinking is folded away."""
+    if not answer.reasoning:
+        return render(answer.content)
+    title = "Thinking…" if answer.is_thinking else "Thinking"
+    thinking = f"<summary>{title}</summary>{render(answer.reasoning)}"
+    return f'<details class="thinking">{thinking}</details>{render(answer.content)}'

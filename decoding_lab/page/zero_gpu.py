@@ -1,17 +1,65 @@
 """On a ZeroGPU Space, only a declared function has a GPU, and it runs in a forked worker."""
 
-from collections.abc import Callable
-from typing import Any, TypeVar, cast
+import functools
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from typing import Any, ParamSpec
 
+import gradio as gr
+
+from decoding.protocol import LabError
+from decoding_lab.page.channel import Updates
+from decoding_lab.presets import wants_rest_of_context
+from decoding_lab.settings import Settings
+from decoding_lab.validation import message_of, parse
 from models.zero_gpu import is_zero_gpu
 
-GPU_SECONDS = 90
-Function = TypeVar("Function", bound=Callable[..., Any])
+# A call may be charged 1.5 times what it declares, and an anonymous visitor has 120 s a day.
+MOST_SECONDS = 60
+START_SECONDS, TOKENS_A_SECOND = 10, 25  # cautious guesses: a call that overruns is cut off
+Arguments = ParamSpec("Arguments")
 
 
-def on_gpu(function: Function) -> Function:
-    if not is_zero_gpu():
-        return function
-    import spaces  # every Space has it
+def seconds_for(defaults: Mapping[str, Any], requests: Iterable[Any]) -> int:
+    """How long the GPU may be needed for these requests, one after another."""
+    tokens = 0
+    with suppress(LabError, TypeError):  # the worker names the mistake
+        for request in requests:
+            asked = {**defaults, **request}
+            settings = parse(
+                Settings, {n: asked[n] for n in ("preset", "max_new_tokens") if n in asked}
+            )
+            if wants_rest_of_context(settings):
+                return MOST_SECONDS
+            tokens += settings.max_new_tokens
+    return min(START_SECONDS + tokens // TOKENS_A_SECOND, MOST_SECONDS)
 
-    return cast(Function, spaces.GPU(duration=GPU_SECONDS)(function))
+
+def on_gpu(
+    seconds: Callable[..., int],
+) -> Callable[[Callable[Arguments, Updates]], Callable[Arguments, Updates]]:
+    """`seconds` is given the arguments of each call."""
+
+    def declare(work: Callable[Arguments, Updates]) -> Callable[Arguments, Updates]:
+        if not is_zero_gpu():
+            return work
+        import spaces  # every Space has it
+
+        @spaces.GPU(duration=seconds)  # type: ignore[untyped-decorator]
+        @functools.wraps(work)
+        def in_worker(*arguments: Arguments.args, **options: Arguments.kwargs) -> Updates:
+            try:
+                yield from work(*arguments, **options)
+            except Exception as error:  # of any other kind, only the name would leave the worker
+                is_unexpected = not isinstance(error, LabError)
+                raise gr.Error(message_of(error), print_exception=is_unexpected) from error
+
+        def call(*arguments: Arguments.args, **options: Arguments.kwargs) -> Updates:
+            try:
+                yield from in_worker(*arguments, **options)
+            except gr.Error as error:
+                raise LabError(error.message) from None
+
+        return call
+
+    return declare

@@ -42,7 +42,7 @@ class GeneralRunner:
         layout: KVLayout,
         kernels: Target | None,
         insist_on_flash: bool,
-        uses_ntk: bool = False,
+        stretches_rope: bool = False,
     ) -> None:
         model.config.get_text_config(decoder=True)._attn_implementation = IMPLEMENTATION
         model.config.pad_token_id = None  # or GPT-2 waits for the device to look for padding
@@ -52,7 +52,7 @@ class GeneralRunner:
         self.pass_tokens = PASS_TOKENS if self._device.type == "cpu" else GPU_PASS_TOKENS
         if layout.window:
             self.pass_tokens = REWIND_TOKENS
-        self._rotation = Rotation(model, layout.window) if uses_ntk or layout.window else None
+        self._rotation = Rotation(model, layout.window) if stretches_rope or layout.window else None
         self._layout = layout
         self._kernels = kernels
         self._insist_on_flash = insist_on_flash
@@ -68,17 +68,15 @@ class GeneralRunner:
 
     @torch.inference_mode()
     def forward(self, batch: Batch) -> torch.Tensor:
-        numbers = torch.tensor(
-            batch.tokens + batch.positions + batch.kept_rows, device=self._device
-        )
+        numbers = torch.tensor(batch.tokens + batch.positions, device=self._device)
         rows = len(batch.tokens)
         self._lora_scales.set(batch.lora_scales, batch.kept_rows, self._device)
         if self._rotation:
             self._rotation.set(batch.positions, batch.alphas)
         output = self._model(
             input_ids=numbers[None, :rows],
-            position_ids=numbers[None, rows : 2 * rows],
-            logits_to_keep=numbers[2 * rows :],
+            position_ids=numbers[None, rows:],
+            logits_to_keep=batch.kept_rows,  # a tensor would be on the first GPU, not the last
             use_cache=False,
             sink_rotation=self._rotation if self._layout.window else None,
             pass_attention=(

@@ -7,14 +7,12 @@ from typing import Any, cast
 
 import numpy as np
 import torch
-from transformers import DynamicCache, PreTrainedModel
-from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+from transformers import PreTrainedModel
 
 from decoding.protocol import UNLIMITED, Context, Extension, Logits, Variant
 from models.lora import TokenScales
 from models.runners import PASS_TOKENS
-
-ATTENTION_LAYERS = (DynamicLayer, DynamicSlidingWindowLayer)
+from models.runners.caching import OLD_KEYWORD, Caching
 
 
 class PlainContext:
@@ -22,17 +20,16 @@ class PlainContext:
         self.runner = runner
         self.variant = variant
         self.tokens: list[int] = []
-        self.cache: DynamicCache | None = None  # holds exactly `tokens`, or is rebuilt
+        self.cache: Any = None  # holds exactly `tokens`, or is rebuilt
 
     def rewind(self, length: int) -> None:
-        if self.cache is not None and self.runner.can_rewind:
-            self.cache.crop(length - len(self.tokens))
-        else:
-            self.cache = None
-        del self.tokens[length:]
+        if length < len(self.tokens):
+            crop = self.runner.caching.crop if self.cache is not None and length else None
+            self.cache = crop(self.cache, len(self.tokens) - length) if crop else None
+            del self.tokens[length:]
 
     def can_copy(self, length: int) -> bool:
-        return self.cache is not None and self.runner.can_rewind
+        return self.cache is not None and self.runner.caching.crop is not None
 
     def copy(self, source: Context, length: int) -> None:
         self._continue(source, copy.deepcopy(cast(PlainContext, source).cache), length)
@@ -41,39 +38,28 @@ class PlainContext:
         self._continue(source, cast(PlainContext, source).cache, length)
         source.close()
 
-    def _continue(self, source: Context, cache: DynamicCache | None, length: int) -> None:
+    def _continue(self, source: Context, cache: Any, length: int) -> None:
         self.tokens, self.cache = source.tokens[:], cache
-        if length < len(self.tokens):
-            self.rewind(length)
+        self.rewind(length)
 
     def close(self) -> None:
         self.tokens, self.cache = [], None
 
 
 class PlainRunner:
-    def __init__(self, model: PreTrainedModel, vocab_size: int) -> None:
+    def __init__(
+        self, model: PreTrainedModel, vocab_size: int, caching: Caching, lora_scales: TokenScales
+    ) -> None:
         self.vocab_size = vocab_size
+        self.caching = caching
+        self.can_rewind = not caching.is_recurrent
+        self.pass_tokens = PASS_TOKENS if caching.crop else UNLIMITED
         self._model = model
         self._parameters = inspect.signature(model.forward).parameters
-        self._has_cache = "cache" in self._parameters and model._supports_default_dynamic_cache()
-        self.can_rewind = not self._has_cache or (
-            all(
-                type(layer) in ATTENTION_LAYERS
-                for layer in DynamicCache(config=model.config).layers
-            )
-        )
-        self.pass_tokens = PASS_TOKENS if self._has_cache and self.can_rewind else UNLIMITED
-        self._lora_scales = TokenScales(model)
+        self._lora_scales = lora_scales
 
     def open(self, capacity: int, variant: Variant) -> PlainContext:
         return PlainContext(self, variant)
-
-    def _new_cache(self) -> DynamicCache:
-        cache = DynamicCache(config=self._model.config)
-        if self.can_rewind:
-            # A sliding layer drops what a rewind needs. The mask applies the window anyway.
-            cache.layers = [DynamicLayer() for _ in cache.layers]
-        return cache
 
     def run(self, extensions: Sequence[Extension]) -> list[Logits]:
         contexts = [cast(PlainContext, extension.context) for extension in extensions]
@@ -91,8 +77,8 @@ class PlainRunner:
         text = [*context.tokens, *extension.tokens]
         ends, start = [len(text)], len(context.tokens)
         if context.cache is None:
-            context.cache, start = self._new_cache() if self._has_cache else None, 0
-        elif not self.can_rewind:  # a recurrent state continues by one token at a time
+            context.cache, start = self.caching.new(), 0
+        elif not self.caching.crop:
             ends = list(range(start + 1, len(text) + 1))
         starts = [start, *ends[:-1]]
         logits = np.concatenate(
@@ -105,14 +91,19 @@ class PlainRunner:
 
     @torch.inference_mode()
     def _forward(self, context: PlainContext, tokens: list[int], length: int, keep: int) -> Logits:
-        device = self._model.device
-        options: dict[str, Any] = {"use_cache": self._has_cache, "logits_to_keep": max(keep, 1)}
-        if self._has_cache:
-            options["cache"] = context.cache
+        device, keyword = self._model.device, self.caching.keyword
+        options: dict[str, Any] = {"use_cache": bool(keyword), "logits_to_keep": max(keep, 1)}
         if self.can_rewind:
             options["attention_mask"] = torch.ones(1, length, dtype=torch.long, device=device)
+        if keyword == OLD_KEYWORD:  # older code leaves the counting to its caller
+            positions = torch.arange(length - len(tokens), length, device=device)
+            options.update(position_ids=positions[None], cache_position=positions)
         options = {name: value for name, value in options.items() if name in self._parameters}
+        if keyword:
+            options[keyword] = context.cache
         self._lora_scales.set([context.variant.lora_scale], [0], device)
         output = self._model(input_ids=torch.tensor([tokens], device=device), **options)
+        if keyword and (returned := getattr(output, keyword, None)) is not None:
+            context.cache = returned
         logits: Logits = output.logits[0, -max(keep, 1) :].float().cpu().numpy()
         return logits

@@ -1,0 +1,96 @@
+"""The tokens of a request: its prompt, its negative prompt and the start of its answer."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from decoding.protocol import LabError
+from decoding.task import Guidance
+from decoding_lab.backends.text_stream import TextStream, decode
+from decoding_lab.reasoning import opens_reasoning
+from decoding_lab.request import Request
+from models.chat_template import Chat
+from models.checkpoint import Checkpoint
+from models.prompts import encode_bare, encode_text, ends_in_loose_space
+
+FAR_PAST = 2  # times the context
+LAST_TOKENS = 24  # of a prompt: enough to tell how it ends
+
+
+@dataclass(frozen=True)
+class Encoded:
+    prompt: list[int]
+    guidance: Guidance | None
+    prefix: list[int]
+    continues_text: bool  # the answer goes on from the prompt's last word, and opens no new turn
+    starts_in_reasoning: bool
+    warnings: list[str]
+
+
+def _messages(system: str | None, turns: list[Any]) -> list[Any]:
+    """`system` of None leaves the template its own system prompt."""
+    return turns if system is None else [{"role": "system", "content": system}, *turns]
+
+
+def encode_request(request: Request, checkpoint: Checkpoint, limit: int) -> Encoded:
+    """A prompt that is far past `limit` is not tokenized to its end."""
+    (system, turns), enough = request.conversation(), FAR_PAST * limit
+    tokenizer, variables = checkpoint.tokenizer, request.chat_template_kwargs or {}
+    chat = Chat(_messages(system, turns), request.continues_message, variables)
+    begun = turns[-1]["content"] if chat.is_open or not request.with_prompt else ""
+
+    def encode(text: str, chat: Chat) -> tuple[list[int], list[str]]:
+        if request.with_prompt:
+            return checkpoint.prompter.encode(chat, enough)
+        return encode_text(tokenizer, text, enough), []
+
+    (prompt, warnings), guidance = encode(begun, chat), None
+    if request.guidance_scale != 1:
+        negative = prompt[-1:]
+        if text := request.negative_prompt:
+            negative, more = encode(text, replace(chat, messages=_messages(text, turns)))
+            warnings += [warning for warning in more if warning not in warnings]
+        guidance = Guidance(negative, request.guidance_scale)
+    prefix, end = request.prefix_token_ids or [], decode(tokenizer, prompt[-LAST_TOKENS:])
+    if request.prefix_text:
+        follows = prompt if begun else []
+        prefix = _encode_prefix(tokenizer, request.prefix_text, end, follows, enough)
+    if not request.prefix_token_ids and ends_in_loose_space(
+        tokenizer, request.prefix_text or (end if begun else "")
+    ):
+        warnings.append(
+            f"The {'prefix_text' if request.prefix_text else 'prompt'} ends in a space, which this "
+            "tokenizer joins to the next word. The answer may be poor; leave the space out."
+        )
+    is_thinking = bool(request.with_prompt) and opens_reasoning(end, begun)
+    return Encoded(prompt, guidance, prefix, bool(begun), is_thinking, warnings)
+
+
+def _encode_prefix(
+    tokenizer: Any, text: str, prompt_end: str, follows: Sequence[int], enough: int
+) -> list[int]:
+    """Tokens that read as `text` after the prompt. By itself, a text may gain a leading space."""
+    if len(tokens := encode_text(tokenizer, text, enough, add_special_tokens=False)) > enough:
+        return tokens
+    for before in (prompt_end, "", "\n"):
+        known, tokens = encode_bare(tokenizer, before), encode_bare(tokenizer, before + text)
+        stream = TextStream(tokenizer, follows, [], (), False)
+        for token in tokens[len(known) :]:
+            stream.add(token)
+        if stream.final_text() == text:
+            return tokens[len(known) :]
+    raise LabError("This model's tokenizer cannot spell prefix_text as it is written. Reword it.")
+
+
+def check_length(what: str, tokens: Sequence[int], limit: int, model: str) -> int:
+    if not tokens:
+        raise LabError(f"The {what} has no tokens in this model's tokenizer. Write more.")
+    if len(tokens) >= limit:
+        count = (
+            f"over {FAR_PAST * limit:,}" if len(tokens) > FAR_PAST * limit else f"{len(tokens):,}"
+        )
+        raise LabError(
+            f"The {what} takes {count} tokens, and the context of {model} holds {limit:,}, "
+            "answer included. Shorten it."
+        )
+    return len(tokens)

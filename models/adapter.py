@@ -1,0 +1,64 @@
+"""What an adapter's files say about the model that it was trained on."""
+
+import re
+from typing import Any
+
+import torch
+from peft import PeftConfig, load_peft_weights
+from transformers import PreTrainedModel
+
+from decoding.protocol import LabError
+from models import hub
+
+KEY_PREFIX = "base_model.model."
+# Before transformers 4.52, the parts of a multimodal model lay elsewhere.
+OLD_MULTIMODAL_KEYS = {
+    r"^language_model\.lm_head": "lm_head",
+    r"^language_model\.model": "model.language_model",
+    r"^(vision_tower|multi_modal_projector)": r"model.\1",
+}
+# The tensors of an embedding or a head that span the vocabulary, and along which dimension.
+VOCABULARY_DIMENSIONS = {"weight": 0, "lora_embedding_A": 1, "lora_B.weight": 0}
+WRAPPERS = re.compile(r"\.(base_layer|token_adapter|original_module|modules_to_save)(?=\.)")
+
+
+class Adapter:
+    def __init__(self, name: str) -> None:
+        self.name = name
+        hub.fetch(name, "adapter_config.json")
+        with hub.reading(f"the adapter {name}"):
+            self.config: Any = PeftConfig.from_pretrained(name)
+            self.config.inference_mode = True
+            if self.config.is_prompt_learning or self.option("alora_invocation_tokens"):
+                raise LabError(
+                    f"The adapter {name} works on the prompt, not the weights. Use a LoRA adapter."
+                )
+            self._shapes = {key: weight.shape for key, weight in self.weights().items()}
+        self.is_multimodal = any("language_model." in key for key in self._shapes)
+
+    def option(self, name: str) -> Any:
+        """None where this kind of adapter has no such option."""
+        return getattr(self.config, name, None)
+
+    def weights(self) -> dict[str, torch.Tensor]:
+        """By the name that each has in a model without the adapter."""
+        saved = load_peft_weights(self.name, device="cpu", key_mapping=OLD_MULTIMODAL_KEYS)
+        return {WRAPPERS.sub("", k.removeprefix(KEY_PREFIX)): v for k, v in saved.items()}
+
+    def trained_rows(self, model: PreTrainedModel) -> int | None:
+        """The size of the embeddings at training, if any of the adapter's tensors shows it."""
+        ends = (model.get_input_embeddings(), model.get_output_embeddings())
+        sizes = [
+            self._shapes[key][dimension]
+            for name, module in model.named_modules()
+            if module in ends
+            for tensor, dimension in VOCABULARY_DIMENSIONS.items()
+            if (key := f"{name}.{tensor}") in self._shapes
+        ]
+        return max(sizes, default=None)
+
+    def least_rows(self) -> int:
+        """Embeddings must reach the last token that was trained by itself."""
+        indices = self.option("trainable_token_indices") or self.option("token_indices") or []
+        groups = indices.values() if isinstance(indices, dict) else [indices]
+        return max((index + 1 for group in groups for index in group), default=0)

@@ -1,0 +1,58 @@
+"""Which of transformers' classes reads a checkpoint, and the text model inside a multimodal one."""
+
+import copy
+from typing import Any
+
+import torch
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    PreTrainedModel,
+)
+
+from decoding.protocol import LabError
+
+# Given text alone, these compute just what their text model does.
+TRANSPARENT_WRAPPERS = frozenset({"mistral3", "llava"})
+# What PEFT and transformers look at to learn how a model was quantized and placed.
+LOADING_MARKS = (
+    "is_quantized", "quantization_method", "hf_quantizer", "is_loaded_in_4bit", "is_loaded_in_8bit",
+    "hf_device_map",
+)  # fmt: skip
+
+
+def auto_class(config: Any, name: str, needs_whole: bool) -> Any:
+    """`needs_whole` is for an adapter that was trained on all of a multimodal model."""
+    has_own_code = "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or {})
+    is_causal = has_own_code or type(config) in MODEL_FOR_CAUSAL_LM_MAPPING
+    is_multimodal = type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    if is_multimodal and not config.is_encoder_decoder and (needs_whole or not is_causal):
+        return AutoModelForImageTextToText
+    if not is_causal:
+        raise LabError(
+            f"{name} is a {config.model_type} model, which is not a causal language model. "
+            "Choose one that continues a text."
+        )
+    return AutoModelForCausalLM
+
+
+def skeleton(auto: Any, config: Any, **options: Any) -> PreTrainedModel:
+    """The model's modules, with no memory behind their weights."""
+    with torch.device("meta"):
+        model: PreTrainedModel = auto.from_config(copy.deepcopy(config), **options)
+    return model
+
+
+def text_model(model: PreTrainedModel) -> PreTrainedModel:
+    """The causal model inside a multimodal one, on the same weights. Any other stays as it is."""
+    config = model.config.get_text_config(decoder=True)
+    if config is model.config or type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        return model
+    text = skeleton(AutoModelForCausalLM, config)
+    text.config = config
+    setattr(text, text.base_model_prefix, model.get_decoder())
+    text.set_output_embeddings(model.get_output_embeddings())
+    vars(text).update({mark: vars(model)[mark] for mark in LOADING_MARKS if mark in vars(model)})
+    return text

@@ -1,0 +1,136 @@
+"""From a conversation to the text that a model was trained on, with no message lost."""
+
+import inspect
+import re
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import combinations
+from typing import Any
+
+from decoding.protocol import LabError, in_brief
+
+Messages = Sequence[Mapping[str, Any]]
+
+MARK = "80417"  # digits, which outlast a change of case and any escaping
+MARKED = re.compile(rf"{MARK}(\d{{7}}){MARK}")
+FOLDED = (
+    "The chat template has no place for a system message there, so its text was put in the "
+    "user's turn."
+)
+
+
+@dataclass(frozen=True)
+class Chat:
+    messages: Messages
+    is_open: bool = False  # the answer goes on from the last message
+    variables: Mapping[str, Any] = field(default_factory=dict)  # for the template
+
+
+def fold_system_messages(messages: Messages, start: int) -> Messages:
+    """From `start` on, each leads the next user message, or else follows the last one."""
+    folded, waiting = list(messages[:start]), []
+    for message in messages[start:]:
+        if message["role"] == "system":
+            waiting += filter(None, [message["content"]])
+        elif message["role"] == "user":
+            folded.append({**message, "content": "\n\n".join([*waiting, message["content"]])})
+            waiting = []
+        else:
+            folded.append(message)
+    if waiting:
+        last = max(index for index, message in enumerate(folded) if message["role"] == "user")
+        folded[last] = {**folded[last], "content": "\n\n".join([folded[last]["content"], *waiting])}
+    return folded
+
+
+def _foldings(messages: Messages) -> Iterator[Messages]:
+    """As they are; with only a first system message; with none."""
+    yield messages
+    if any(message["role"] == "system" for message in messages[1:]):
+        yield fold_system_messages(messages, 1)
+    if messages[0]["role"] == "system":
+        yield fold_system_messages(messages, 0)
+
+
+def _role_sets(messages: Messages) -> Iterator[Collection[str]]:
+    roles = sorted({message["role"] for message in messages})
+    for size in range(len(roles) + 1):
+        yield from combinations(roles, size)
+
+
+class ChatTemplate:
+    def __init__(self, tokenizer: Any, source: str, name: str) -> None:
+        """`name` says in a message whose template this is."""
+        self._tokenizer, self._source, self._name = tokenizer, source, name
+        self._words = set(re.findall(r"\w+", source))
+        taken = inspect.signature(tokenizer.apply_chat_template).parameters
+        self._reserved = {*taken, "messages"} - {"tools", "documents"}
+
+    def render(self, chat: Chat) -> tuple[str, list[str]]:
+        """The text, and warnings.
+
+        A template may reword a message, so marks tell whether each one arrives. Where one does not,
+        the template may want content as a list of parts, or have no system role.
+        """
+        if reserved := sorted(self._reserved & chat.variables.keys()):
+            raise LabError(f"chat_template_kwargs cannot set {reserved[0]}. Leave it out.")
+        for messages in _foldings(chat.messages):
+            failures = []
+            for in_parts in _role_sets(messages):
+                try:
+                    self._check_arrival(chat, messages, in_parts)
+                    text = self._apply(chat, messages, in_parts)
+                except LabError as failure:
+                    failures.append(failure)
+                else:
+                    return text, self._warnings(chat, messages)
+        raise failures[0]
+
+    def _apply(self, chat: Chat, messages: Messages, in_parts: Collection[str]) -> str:
+        shaped = [
+            {**m, "content": [{"type": "text", "text": m["content"]}]}
+            if m["role"] in in_parts
+            else m
+            for m in messages
+        ]
+        try:
+            text: str = self._tokenizer.apply_chat_template(
+                shaped,
+                chat_template=self._source,
+                tokenize=False,
+                add_generation_prompt=not chat.is_open,
+                continue_final_message=chat.is_open,
+                **chat.variables,
+            )
+        except Exception as error:  # a template is a program, and may raise anything
+            detail = in_brief(error) or type(error).__name__
+            raise LabError(
+                f"The chat template {self._name} refuses the conversation: {detail}"
+            ) from error
+        return text
+
+    def _check_arrival(self, chat: Chat, messages: Messages, in_parts: Collection[str]) -> None:
+        written = {index for index, message in enumerate(messages) if message["content"].strip()}
+        marked = [
+            {**m, "content": f"{m['content']}{MARK}{index:07}{MARK}"} if index in written else m
+            for index, m in enumerate(messages)
+        ]
+        if lost := written - set(map(int, MARKED.findall(self._apply(chat, marked, in_parts)))):
+            message = messages[min(lost)]
+            raise LabError(
+                f"The chat template {self._name} leaves out the {message['role']} message "
+                f"{message['content'][:40]!r}. Choose another with chat_template, or turn "
+                "with_prompt off and write the whole prompt."
+            )
+
+    def _warnings(self, chat: Chat, messages: Messages) -> list[str]:
+        has_folded = any(m["content"] for m in chat.messages if m["role"] == "system")
+        return [FOLDED] * (has_folded and messages is not chat.messages) + unread(chat, self._words)
+
+
+def unread(chat: Chat, words: Collection[str]) -> list[str]:
+    """A warning for what a template that is made of `words` cannot be reading."""
+    names = [f"{name[:60]} in chat_template_kwargs" for name in chat.variables if name not in words]
+    if "name" not in words and any("name" in message for message in chat.messages):
+        names.append("A message's name")
+    return [f"{name} has no effect: the chat template does not read it." for name in names[:20]]

@@ -1,0 +1,34 @@
+"""A checkpoint as transformers and PEFT run it by themselves, to compare ours with."""
+
+from typing import Any
+
+import torch
+from peft import PeftModel
+from transformers import GgufConfig
+
+from models import hub
+from models.adapter import OLD_MULTIMODAL_KEYS
+from models.architecture import text_model
+from models.checkpoint import Checkpoint
+from models.hardware import Hardware
+from models.lora import resize_embeddings
+from models.recipe import bitsandbytes_config
+
+
+def load_reference(checkpoint: Checkpoint, hardware: Hardware, dtype: torch.dtype) -> Any:
+    spec, adapter = checkpoint.spec, checkpoint.adapter
+    options = {**spec.base_options, **hardware.loading_options(spreads=not spec.is_draft)}
+    if spec.gguf_file:
+        options["quantization_config"] = GgufConfig(dequantize=True)
+    elif spec.bits:
+        options["quantization_config"] = bitsandbytes_config(spec.bits, dtype)
+    with hub.reading(f"{spec.base} in transformers"):
+        model = checkpoint.auto_class.from_pretrained(spec.base, dtype=dtype, **options)
+        if adapter and not adapter.is_multimodal:
+            model = text_model(model)
+        resize_embeddings(model, checkpoint.vocab_size)
+        if not adapter:
+            return model
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(0)
+            return PeftModel.from_pretrained(model, adapter.name, key_mapping=OLD_MULTIMODAL_KEYS)

@@ -1,0 +1,66 @@
+"""The ways in which a model's own code may keep a cache."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from transformers import DynamicCache, PreTrainedModel
+from transformers.cache_utils import DummyLayer, DynamicLayer, DynamicSlidingWindowLayer
+
+KEYWORD, OLD_KEYWORD = "cache", "past_key_values"  # code that comes with a model has the old one
+ATTENTION_LAYERS = (DynamicLayer, DynamicSlidingWindowLayer, DummyLayer)
+TOKEN_DIMENSIONS = (-2, 1, 0)  # where the tuples of older code have their tokens
+
+
+@dataclass(frozen=True)
+class Caching:
+    """By default there is no cache, and each pass reads the whole text."""
+
+    keyword: str | None = None  # under which `forward` takes and returns the cache
+    new: Callable[[], Any] = lambda: None
+    # Drops so many last tokens. Without it, a cache goes on by one token at a time.
+    crop: Callable[[Any, int], Any] | None = None
+    is_recurrent: bool = False
+
+
+def _whole_cache(config: Any) -> DynamicCache:
+    """A sliding layer drops what a rewind needs. The mask applies the window anyway."""
+    cache = DynamicCache(config=config)
+    cache.layers = [
+        DynamicLayer() if type(layer) is DynamicSlidingWindowLayer else layer
+        for layer in cache.layers
+    ]
+    return cache
+
+
+def _crop_cache(cache: DynamicCache, count: int) -> DynamicCache:
+    cache.crop(-count)
+    return cache
+
+
+def _crop_tuples(dimension: int, cache: Any, count: int) -> Any:
+    if isinstance(cache, torch.Tensor):
+        return cache.narrow(dimension, 0, cache.shape[dimension] - count)
+    return type(cache)(_crop_tuples(dimension, part, count) for part in cache)
+
+
+def ways_to_cache(model: PreTrainedModel) -> Iterator[Caching]:
+    """Those that the model may have, the best first."""
+    parameters, config = inspect.signature(model.forward).parameters, model.config
+    takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+    if KEYWORD in parameters:
+        if getattr(model, "_supports_default_dynamic_cache", lambda: True)():
+            layers = DynamicCache(config=config).layers
+            is_recurrent = any(type(layer) not in ATTENTION_LAYERS for layer in layers)
+            if not is_recurrent:
+                yield Caching(KEYWORD, partial(_whole_cache, config), _crop_cache)
+            yield Caching(KEYWORD, partial(DynamicCache, config=config), None, is_recurrent)
+    elif OLD_KEYWORD in parameters or takes_any:
+        yield Caching(OLD_KEYWORD, DynamicCache, _crop_cache)
+        for dimension in TOKEN_DIMENSIONS:
+            yield Caching(OLD_KEYWORD, crop=partial(_crop_tuples, dimension))
+        yield Caching(OLD_KEYWORD)
+    yield Caching()

@@ -1,0 +1,29 @@
+"""What is asked of one model: where its files are, and how it is to run."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from models.positions import Window
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    base: str
+    lora: str | None = None
+    tokenizer: str | None = None
+    bits: Literal[4, 8] | None = None  # bitsandbytes
+    dtype: str = "auto"
+    gguf_file: str | None = None  # inside `base`
+    chat_template: str | None = None
+    is_draft: bool = False
+    flash_attention: bool = False
+    trust_remote_code: bool = False
+    window: Window | None = None
+    uses_ntk: bool = False
+    cache_8bit: bool = False
+
+    @property
+    def base_options(self) -> dict[str, Any]:
+        """For each `from_pretrained` that reads `base`."""
+        gguf = {"gguf_file": self.gguf_file} if self.gguf_file else {}
+        return {"trust_remote_code": self.trust_remote_code, **gguf}

@@ -1,0 +1,76 @@
+"""A model's tokenizer and its generation defaults, as they stand after its adapter."""
+
+from typing import Any
+
+from transformers import AutoTokenizer
+from transformers.integrations.gguf.reader import read_gguf_metadata
+
+from decoding.protocol import LabError
+from models import hub
+from models.spec import ModelSpec
+
+VOCABULARY_FILES = (
+    "tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "spiece.model",
+    "sentencepiece.bpe.model", "tekken.json",
+)  # fmt: skip
+GGUF_END_KEYS = ("tokenizer.ggml.eot_token_id", "tokenizer.ggml.eom_token_id")
+
+
+def _has_tokenizer(name: str) -> bool:
+    has_own_code = "auto_map" in hub.read_json(name, "tokenizer_config.json")
+    return has_own_code or any(hub.has_file(name, file) for file in VOCABULARY_FILES)
+
+
+def _stored_template(name: str) -> Any:
+    """From each place where transformers has kept one, the newest first."""
+    if hub.has_file(name, "chat_template.jinja"):
+        with hub.reading(f"the chat_template.jinja of {name}"):
+            return hub.fetch(name, "chat_template.jinja").read_text("utf-8-sig")
+    for filename in ("chat_template.json", "tokenizer_config.json"):
+        if template := hub.read_json(name, filename).get("chat_template"):
+            is_named = isinstance(template, list)
+            return {t["name"]: t["template"] for t in template} if is_named else template
+    return None
+
+
+def load_tokenizer(spec: ModelSpec, config: Any) -> Any:
+    source = spec.tokenizer or (spec.lora if spec.lora and _has_tokenizer(spec.lora) else None)
+    options = {"trust_remote_code": spec.trust_remote_code} if source else spec.base_options
+    if source and not hub.has_file(source, "tokenizer_config.json"):
+        if not _has_tokenizer(source):
+            hub.fetch(source, "tokenizer_config.json")  # to say why not
+        options["config"] = config  # only the base can say which class reads these files
+    with hub.reading(f"the tokenizer of {source or spec.base}"):
+        tokenizer = AutoTokenizer.from_pretrained(source or spec.base, **options)
+        if len(tokenizer) <= len(tokenizer.all_special_ids):
+            raise LabError(
+                f"{source or spec.base} has no tokenizer files. "
+                "Name a tokenizer with tokenizer_path."
+            )
+        is_chosen = spec.tokenizer and tokenizer.chat_template
+        adapted = _stored_template(spec.lora) if spec.lora and not is_chosen else None
+        tokenizer.chat_template = (
+            adapted or tokenizer.chat_template or _stored_template(source or spec.base)
+        )
+    return tokenizer
+
+
+def generation_configs(spec: ModelSpec) -> list[dict[str, Any]]:
+    """What the base and then the adapter state in generation_config.json."""
+    names = filter(None, (spec.base, spec.lora))
+    return [hub.read_json(name, "generation_config.json") for name in names]
+
+
+def end_tokens(spec: ModelSpec, config: Any, tokenizer: Any) -> frozenset[int]:
+    named = [tokenizer.eos_token_id, *(c.get("eos_token_id") for c in generation_configs(spec))]
+    if not hub.has_file(spec.base, "generation_config.json"):
+        named += [getattr(c, "eos_token_id", None) for c in (config, config.get_text_config(True))]
+    if spec.gguf_file:
+        metadata, _ = read_gguf_metadata(str(hub.fetch(spec.base, spec.gguf_file)))
+        named += map(metadata.get, GGUF_END_KEYS)
+    if spec.lora and (token := hub.read_json(spec.lora, "tokenizer_config.json").get("eos_token")):
+        named.append(
+            tokenizer.get_vocab().get(token if isinstance(token, str) else token["content"])
+        )
+    groups = [ids if isinstance(ids, list) else [ids] for ids in named if ids is not None]
+    return frozenset(int(token) for group in groups for token in group)
