@@ -13,7 +13,7 @@ def speed_line(record: Record) -> str:
     if stats["first_token_seconds"] is not None:
         parts.append(f"first after {stats['first_token_seconds']:.2f} s")
     if stats["drafted"]:
-        sampled = stats["new_tokens"] - len(record["settings"]["prefix_token_ids"] or [])
+        sampled = stats["new_tokens"] - stats.get("prefix_tokens", 0)
         parts.append(f"{stats['accepted'] / stats['drafted']:.0%} of drafts accepted")
         parts.append(f"{sampled / stats['target_passes']:.2f} tokens a pass")
     return ", ".join(parts)
@@ -38,7 +38,8 @@ def model_line(model: dict[str, Any]) -> str:
         bits = [f"{n}-bit" for n in (4, 8) if model[f"{prefix}load_in_{n}bit"]]
         return f"{name}{f' + {lora}' if lora else ''} ({', '.join([*bits, dtype])})"
 
-    line = describe(model["base_model"], model["lora_model"], "", model["dtype"])
+    base = "/".join(filter(None, (model["base_model"], model.get("gguf_file"))))
+    line = describe(base, model["lora_model"], "", model["dtype"])
     if draft := model["draft_base_model"]:
         draft = describe(draft, model["draft_lora_model"], "draft_model_", model["draft_dtype"])
         line += f" with the draft {draft}"

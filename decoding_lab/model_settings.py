@@ -4,12 +4,15 @@ import os
 from contextlib import suppress
 from typing import Annotated, Any, Literal, Self
 
+from cyclopts import Parameter
 from pydantic import BeforeValidator, Field, model_validator
 
 from decoding_lab.validation import Definitions
 
 DEFAULT_BASE = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 DEFAULT_DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# As the scripts of StreamingLLM and ChatQA have it.
+BASE_MODEL_ALIASES = ("--repo-id-or-model-path", "--model-name-or-path", "--model-folder")
 LOCATIONS = (
     "base_model", "lora_model", "tokenizer_path",
     "draft_base_model", "draft_lora_model", "draft_tokenizer_path",
@@ -55,8 +58,8 @@ Dtype = Literal["auto", "float32", "bfloat16", "float16", "int8"]
 
 
 class ModelSettings(Definitions):
-    base_model: Annotated[str, BeforeValidator(_location)] = Field(
-        DEFAULT_BASE, description="A Hugging Face id, a folder, or a .gguf file."
+    base_model: Annotated[str, BeforeValidator(_location), Parameter(alias=BASE_MODEL_ALIASES)] = (
+        Field(DEFAULT_BASE, description="A Hugging Face id, a folder, or a .gguf file.")
     )
     gguf_file: Location = Field(None, description="A GGUF file inside base_model, to load from.")
     lora_model: Location = Field(None, description="A PEFT adapter: an id, or a folder.")

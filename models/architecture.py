@@ -16,6 +16,7 @@ from decoding.protocol import LabError
 
 # Given text alone, these compute just what their text model does.
 TRANSPARENT_WRAPPERS = frozenset({"mistral3", "llava"})
+READ_ONLY_WHOLE = frozenset({"emu3"})  # its causal class does not find its weights in a checkpoint
 # What PEFT and transformers look at to learn how a model was quantized and placed.
 LOADING_MARKS = (
     "is_quantized", "quantization_method", "hf_quantizer", "is_loaded_in_4bit", "is_loaded_in_8bit",
@@ -28,7 +29,8 @@ def auto_class(config: Any, name: str, needs_whole: bool) -> Any:
     has_own_code = "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or {})
     is_causal = has_own_code or type(config) in MODEL_FOR_CAUSAL_LM_MAPPING
     is_multimodal = type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-    if is_multimodal and not config.is_encoder_decoder and (needs_whole or not is_causal):
+    needs_whole |= not is_causal or config.model_type in READ_ONLY_WHOLE
+    if is_multimodal and needs_whole and not config.is_encoder_decoder:
         return AutoModelForImageTextToText
     if not is_causal:
         raise LabError(

@@ -9,7 +9,7 @@ from transformers import AutoConfig, PreTrainedModel
 from decoding.protocol import LabError
 from models import architecture, hub
 from models.adapter import Adapter
-from models.context_length import context_length
+from models.context_length import context_length, trained_length
 from models.prompts import Prompter
 from models.spec import ModelSpec
 from models.tokenizer import end_tokens, generation_configs, load_tokenizer
@@ -34,6 +34,7 @@ class Checkpoint:
             rows = len(model.get_input_embeddings().weight)
             self.parameters: int = model.num_parameters()
             self.has_rope = bool(getattr(self.text_config, "rope_parameters", None))
+            self.trained_length = trained_length(self.text_config)
             self.context_limit = context_length(self.text_config)
         self.tokenizer = load_tokenizer(spec, self.config)
         self.prompter = Prompter(self.tokenizer, spec.chat_template)

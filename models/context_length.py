@@ -12,18 +12,23 @@ LENGTH_KEYS = (
 UNSTATED_LENGTH = 1 << 20
 
 
-def _stated_length(config: Any) -> int:
-    stated = (getattr(config, key, None) for key in LENGTH_KEYS)
-    return next((length for length in stated if length and length > 0), UNSTATED_LENGTH)
-
-
 def _rope(config: Any) -> dict[str, Any]:
     return getattr(config, "rope_parameters", None) or {}
 
 
+def trained_length(config: Any) -> int:
+    """As the configuration states it. NTK scaling counts from here."""
+    rope = _rope(config)
+    if rope.get("rope_type") == "longrope":
+        # Past this, transformers switches frequencies for every context of the pass at once.
+        return int(rope["original_max_position_embeddings"])
+    stated = (getattr(config, key, None) for key in LENGTH_KEYS)
+    return next((length for length in stated if length and length > 0), UNSTATED_LENGTH)
+
+
 def context_length(config: Any) -> int:
-    """The length over which the model's frequencies do not depend on the length of the text."""
-    stated, rope = _stated_length(config), _rope(config)
+    """With the stretch of any RoPE scaling that does not depend on the length of the text."""
+    stated, rope = trained_length(config), _rope(config)
     if rope.get("rope_type") == "linear":
         return int(stated * rope["factor"])
     # Models with a RoPE for each kind of layer, such as Gemma 3, state their linear stretch.
@@ -31,13 +36,10 @@ def context_length(config: Any) -> int:
     original = rope.get("original_max_position_embeddings") or stated
     if rope.get("rope_type") == "yarn":  # some state the stretched length, and some the original
         return max(stated, int(original * (rope.get("factor") or 1)))
-    if rope.get("rope_type") == "longrope":
-        # Past this, transformers switches frequencies for every context of the pass at once.
-        return int(original)
     return stated
 
 
 def dynamic_rope(config: Any) -> DynamicRope | None:
     rope = _rope(config)
     is_dynamic = rope.get("rope_type") == "dynamic" and rope.get("factor")
-    return DynamicRope(rope["factor"], _stated_length(config)) if is_dynamic else None
+    return DynamicRope(rope["factor"], trained_length(config)) if is_dynamic else None

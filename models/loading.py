@@ -20,6 +20,8 @@ from models.runners.plain import PlainRunner
 from models.runners.trial import plain_runner
 from models.zero_gpu import is_zero_gpu
 
+FLOAT_TYPES = (torch.float16, torch.bfloat16, torch.float32)
+
 
 @dataclass(frozen=True)
 class LoadedModel:
@@ -98,8 +100,23 @@ def _read_weights(recipe: Recipe) -> PreTrainedModel:
             f"language model, such as {missing[0]}. Choose a model that was trained to generate "
             "text."
         )
+    if checkpoint.quantization:
+        _convert_floats(model, recipe.float_dtype)
     loaded: PreTrainedModel = model
     return loaded
+
+
+def _convert_floats(model: PreTrainedModel, dtype: torch.dtype) -> None:
+    """In a checkpoint of bitsandbytes, transformers leaves all weights in their stored type."""
+    in_float32 = model._keep_in_fp32_modules_strict or ()
+    for name, weight in model.named_parameters():
+        is_float = type(weight) is torch.nn.Parameter and weight.dtype in FLOAT_TYPES
+        if (
+            is_float
+            and name.endswith(("weight", "bias"))
+            and not any(p in name for p in in_float32)
+        ):
+            weight.data = weight.data.to(dtype)
 
 
 def _make_runner(recipe: Recipe, model: PreTrainedModel) -> Runner:

@@ -1,6 +1,7 @@
 """Adapters, through PEFT. They stay unmerged, so each token of a pass may have its own scale."""
 
 import copy
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -64,19 +65,34 @@ def _follow_replication(model: PreTrainedModel, adapter: Adapter) -> None:
             module.config = config if type(module.config) is type(config) else module.config
 
 
+def _is_copy(adapted: PeftModel, key: str) -> bool:
+    """PEFT may save a wrapped module's tensors under a second name, which it never reads."""
+    wrapper = re.match(r".*\.(modules_to_save|token_adapter)(?=\.)", key)
+    return bool(wrapper and wrapper[0] in dict(adapted.named_modules()))
+
+
+def _load_adapter(model: PreTrainedModel, adapter: Adapter) -> None:
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)  # a quick PiSSA changes the base by a randomised SVD
+        adapted = PeftModel(model, copy.deepcopy(adapter.config), ADAPTER)
+    report = adapted.load_adapter(
+        adapter.name,
+        ADAPTER,
+        torch_device="cpu",
+        key_mapping=OLD_MULTIMODAL_KEYS,
+        strict_adapter_check="ignore",
+    )
+    if report.missing_keys:
+        raise ValueError(f"it lacks {report.missing_keys[0]}")
+    if strays := [key for key in report.unexpected_keys if not _is_copy(adapted, key)]:
+        raise ValueError(f"the model has no place for {strays[0]}")
+
+
 def attach_adapter(model: PreTrainedModel, adapter: Adapter) -> bool:
     """Load an adapter into `model` in place. Returns whether scale 0 would be the base model."""
     only_adds = _only_adds(model, adapter)
     try:
-        with torch.random.fork_rng(devices=[]):
-            torch.manual_seed(0)  # a quick PiSSA changes the base by a randomised SVD
-            PeftModel(model, copy.deepcopy(adapter.config), ADAPTER).load_adapter(
-                adapter.name,
-                ADAPTER,
-                torch_device="cpu",
-                key_mapping=OLD_MULTIMODAL_KEYS,
-                strict_adapter_check="error",
-            )
+        _load_adapter(model, adapter)
     except (RuntimeError, ValueError, IndexError) as error:
         trained_on = adapter.config.base_model_name_or_path or "another model"
         raise LabError(

@@ -81,8 +81,8 @@ class Recipe:
             raise LabError(f"{spec.base} is already quantized. Leave load_in_{spec.bits}bit out.")
         if spec.bits and spec.gguf_file:
             raise LabError(
-                f"transformers cannot give a GGUF file to bitsandbytes. Leave load_in_{spec.bits}bit "
-                "out, or use dtype int8."
+                f"transformers cannot give a GGUF file to bitsandbytes. Leave "
+                f"load_in_{spec.bits}bit out, or use dtype int8."
             )
         if self.dtype == torch.float16 and self._overflows and not self.kernels:
             self.warnings.append(

@@ -3,7 +3,6 @@
 `python -m tests.architectures [names]`. Each must match transformers, or be refused by name.
 """
 
-import re
 import sys
 import tempfile
 import traceback
@@ -12,14 +11,16 @@ from collections import Counter
 
 import numpy as np
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
+from transformers.models.auto.configuration_auto import CONFIG_MAPPING
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from decoding_lab import Lab, LabError
+from decoding_lab.lab import built_in
 from models.quiet import silence_libraries
 from tests.oracles import reference_logits
 from tests.passes import run_together
-from tests.shrinking import shrunken_model
+from tests.shrinking import shrunken_config, shrunken_model
 from tests.tiny import make_tokenizer
 
 PROMPTS = ("One two, one two, one two, one", "Three")
@@ -29,7 +30,15 @@ GREEDY = {
 }  # fmt: skip
 # Lookup drafts only where the text repeats itself.
 REPEATING = dict.fromkeys(make_tokenizer().encode("One two,", add_special_tokens=False), 30)
-REFUSAL = re.compile(r"is a \S+ model.* not a causal language model")
+# Than a text: audio, another model's cache, or the timm library.
+NEEDS_MORE = (
+    "musicgen",
+    "musicgen_melody",
+    "gemma4_assistant",
+    "gemma4_unified_assistant",
+    "gemma3n",
+)
+WHOLE = ("emu3", "mllama")  # transformers reads no checkpoint of their text part alone
 TOLERANCE = 2e-3
 
 
@@ -45,24 +54,31 @@ def assert_matches(record, reference, tokenizer):
         tokens.append(token["id"])
 
 
-def outcome(architecture, folder):
-    """How the architecture fares, and a remark. Raises for a fault of ours."""
+def save_checkpoint(architecture, folder):
+    """Returns the model as transformers reads it; or None, if that cannot run it on a text."""
+    auto = AutoModelForImageTextToText if architecture in WHOLE else AutoModelForCausalLM
+    make_tokenizer().save_pretrained(folder)
     try:
-        shrunken_model(architecture).save_pretrained(folder)
-        make_tokenizer().save_pretrained(folder)
-        reference = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
+        shrunken_config(CONFIG_MAPPING[architecture]).save_pretrained(folder)
+        shrunken_model(architecture, auto).save_pretrained(folder)
+        reference = auto.from_pretrained(folder, dtype=torch.float32).eval()
         reference_logits(reference, [5, 6, 7])
-    except Exception as error:
-        reference, unbuilt = None, f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
+    except Exception:
+        if architecture not in NEEDS_MORE:
+            raise
+        return None
+    return reference
+
+
+def outcome(architecture, folder):
+    """How the architecture fares, and a remark. Raises for a fault."""
+    reference = save_checkpoint(architecture, folder)
     try:
         lab = Lab(base_model=folder, dtype="float32", only_cpu=True)
     except LabError as error:
-        if REFUSAL.search(str(error)):
-            return "refused", str(error)
-        if reference is not None:
-            raise
-    if reference is None:
-        return "not built", unbuilt
+        assert f"a {architecture} model" in str(error)
+        assert reference is None or "not a causal language model" in str(error), error
+        return "refused", str(error).replace(str(folder), "it")
     tokenizer = AutoTokenizer.from_pretrained(folder)
     requests = [{"prompt": prompt, **GREEDY} for prompt in PROMPTS]
     for record in [*run_together(lab, requests), lab.generate(PROMPTS[0] + " two", **GREEDY)]:
@@ -75,7 +91,8 @@ def outcome(architecture, folder):
         return "match, without speculation", ""
     assert_matches(record, reference, tokenizer)
     assert record["stats"]["drafted"]
-    return "match", ""
+    is_uncached = any("no cache" in warning for warning in built_in(lab).warnings)
+    return "match, without a cache" if is_uncached else "match", ""
 
 
 def main(names):

@@ -111,3 +111,98 @@ def test_the_draft_has_its_own_adapter_and_quantization(tmp_path, base):
     assert stats["accepted"] < stats["drafted"]
     lab = load(base, adapter, draft_base_model=base, draft_model_load_in_4bit=True)
     assert lab.generate("Hi", **settings, **SPECULATIVE)["token_ids"] == plain
+
+
+def assert_is_peft_and_at_0_the_base_or_refused(base, adapter, reference):
+    """Returns whether the scale was taken."""
+    lab = load(base, adapter)
+    expected = reference_logits(PeftModel.from_pretrained(reference(), adapter), TOKENS)
+    np.testing.assert_allclose(our_logits(lab, TOKENS, [15, 1, 4]), expected, atol=2e-3)
+    try:
+        lab.generate("Hi", lora_scale=0, max_new_tokens=1)
+    except LabError as error:
+        assert "lora_scale must be 1" in str(error)
+        return False
+    expected = reference_logits(reference(), TOKENS)
+    np.testing.assert_allclose(our_logits(lab, TOKENS, lora_scale=0), expected, atol=2e-3)
+    return True
+
+
+@pytest.mark.parametrize(
+    ("options", "is_scalable"),
+    [
+        *(({"init_lora_weights": init}, True) for init in (False, "gaussian", "orthogonal")),
+        *(({"init_lora_weights": init}, False) for init in ("pissa", "olora", "mica")),
+        (
+            {"use_rslora": True, "rank_pattern": {"q_proj": 2}, "alpha_pattern": {"up_proj": 3}},
+            True,
+        ),
+        ({"lora_bias": True}, True),
+        ({"layers_to_transform": [1], "target_modules": ["q_proj"]}, True),
+        ({"bias": "all"}, False),
+        ({"trainable_token_indices": [7, 9]}, False),
+        ({"target_modules": [], "target_parameters": ["up_proj.weight"]}, False),
+    ],
+    ids=str,
+)
+def test_the_options_of_a_lora(tmp_path, options, is_scalable, either_backend):
+    base = save_model(tmp_path / "base", attention_bias=True, mlp_bias=True)
+    adapter = save_adapter(tmp_path / "lora", load_reference(base), **options)
+    taken = assert_is_peft_and_at_0_the_base_or_refused(base, adapter, lambda: load_reference(base))
+    assert taken == is_scalable
+
+
+@pytest.mark.parametrize("architecture", ["llama", "phi3", "qwen3", "olmo2"])
+@pytest.mark.parametrize("spans", [[[0, 2], [1, 2]], [[1, 2]]], ids=["deeper", "shallower"])
+def test_replicated_layers(tmp_path, architecture, spans, either_backend):
+    base = save_model(tmp_path / "base", architecture)
+    adapter = save_adapter(tmp_path / "lora", make_model(architecture), layer_replication=spans)
+
+    def reference():
+        model = load_reference(base, use_cache=False)
+        if hasattr(model.config, "layer_types"):  # PEFT leaves these too few
+            model.config.layer_types = model.config.layer_types[:1] * 3
+        return model
+
+    assert not assert_is_peft_and_at_0_the_base_or_refused(base, adapter, reference)
+
+
+@pytest.mark.parametrize("is_tied", [False, True], ids=["untied", "tied"])
+@pytest.mark.parametrize(
+    ("rows", "options"),
+    [
+        (320, {"target_modules": ["embed_tokens", "lm_head"]}),
+        (320, {"target_modules": ["lm_head"]}),
+        (320, {"target_modules": ["embed_tokens"]}),
+        (320, {"modules_to_save": ["embed_tokens", "lm_head"]}),
+        (280, {"modules_to_save": ["embed_tokens", "lm_head"]}),
+        (280, {"target_modules": ["embed_tokens", "lm_head"]}),
+        (310, {"trainable_token_indices": [308, 309]}),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("saves_embeddings", [False, True], ids=["unsaved", "saved"])
+def test_embeddings_take_the_size_of_training(tmp_path, is_tied, rows, options, saves_embeddings):
+    base = save_model(tmp_path / "base", vocab_size=300, tie_word_embeddings=is_tied)
+
+    def resized():
+        model = load_reference(base)
+        model.resize_token_embeddings(rows, mean_resizing=False)
+        for layer in (model.get_input_embeddings(), model.get_output_embeddings()):
+            layer.weight.data[300:] = layer.weight.data[:300].mean(dim=0)
+        return model
+
+    adapter = save_adapter(tmp_path / "lora", resized(), saves_embeddings, **options)
+    assert_is_peft_and_at_0_the_base_or_refused(base, adapter, resized)
+
+
+def test_an_adapter_brings_its_template_and_end_tokens_without_a_tokenizer(tmp_path, base):
+    adapter = save_adapter(tmp_path, make_model())
+    (tmp_path / "tokenizer_config.json").write_text(
+        '{"chat_template": "{{ messages[0].content }}!"}'
+    )
+    assert load(base, adapter).generate("Hi", max_new_tokens=1)["stats"]["prompt_tokens"] == 3
+    (tmp_path / "chat_template.jinja").write_text("{{ messages[0].content }}!!!")
+    (tmp_path / "generation_config.json").write_text('{"eos_token_id": [70]}')
+    record = load(base, adapter).generate("Hi", logit_bias={70: 100})
+    assert (record["stats"]["prompt_tokens"], record["token_ids"]) == (5, [70])

@@ -118,6 +118,7 @@ def test_a_reply_can_be_sent_back_with_names_and_later_system_messages(client, l
 
 def test_every_field_of_the_openai_package_is_honoured_harmless_or_refused_by_name():
     ours = {*fields.Options.model_fields, *Request.model_fields, *fields.HARMLESS, *fields.LACKING}
+    ours |= fields.OTHER_NAMES.keys()
     for module in (
         openai.types.completion_create_params,
         openai.types.chat.completion_create_params,
@@ -142,7 +143,11 @@ def test_logprobs_cover_the_text_and_not_the_stop_string(client, stream):
 @pytest.mark.parametrize(
     ("change", "status", "message"),
     [
-        ({"tools": [{"type": "function"}]}, 400, "tools is not supported"),
+        ({"tools": [{}], "tool_choice": "required"}, 400, "tool_choice is not supported"),
+        ({"logit_bias": "[" * 5000}, 400, "less deeply nested"),
+        ({"chat_template_kwargs": {"tokenize": True}}, 400, "cannot set tokenize"),
+        ({"add_generation_prompt": False}, 400, "add_generation_prompt"),
+        ({"max_tokens": 0}, 400, "max_tokens cannot be 0"),
         ({"response_format": {"type": "json_object"}}, 400, "response_format"),
         ({"guidance": 2}, 400, "Did you mean guidance_scale"),
         ({"\ud800": 2}, 400, "no field"),

@@ -198,3 +198,12 @@ def test_a_resume_file_of_format_1_resumes(base, tmp_path, monkeypatch):
     save([{"prompt": "One"}, {"prompt": "Two"}])
     assert run([*ARGUMENTS, "--base_model", "tiny", "--max_new_tokens", "3"]) == 0
     assert (results()[0], results()[1]["prompt"]) == (stored, "Two")
+
+
+def test_csv_output_keeps_each_rows_settings(command):
+    Path("in.csv").write_text("A title\nprompt,Top-K,note,stop\na,3,x,END\nb,,y,")
+    status, _, errors = command("generate", "--data_file=in.csv", "--predictions_file=out.csv")
+    rows = list(csv.DictReader(Path("out.csv").read_text("utf-8-sig").splitlines(keepends=True)))
+    kept = [(row["note"], row["top_k"], row["stop"]) for row in rows]
+    assert (status, kept) == (0, [("x", "3", '["END"]'), ("y", "40", "")])
+    assert "not run: 'A title'" in errors

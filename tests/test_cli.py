@@ -1,5 +1,6 @@
 import io
 import json
+import os
 import subprocess
 import sys
 
@@ -117,3 +118,35 @@ def test_help_imports_no_heavy_library():
     )
     result = subprocess.run([sys.executable, "-c", check], capture_output=True, text=True)
     assert (result.returncode, "--guidance-scale" in result.stdout) == (0, True), result.stderr
+
+
+@pytest.mark.parametrize(
+    ("flags", "warning"),
+    [
+        (["--alpha", "1.0"], "alpha has no effect"),
+        (["--gpus", "0", "--only_cpu"], "gpus has no effect"),
+        (["--only_cpu", "--use_flash_attention_2"], "use_flash_attention_2 has no effect"),
+    ],
+)
+def test_flags_that_other_scripts_carry_only_warn(command, flags, warning):
+    status, output, errors = command("generate", "Why?", *flags)
+    assert (status, output) == command("generate", "Why?")[:2] and f"Warning: {warning}" in errors
+
+
+@pytest.mark.parametrize(
+    "name", ["--repo-id-or-model-path", "--model_folder", "--model_name_or_path"]
+)
+def test_other_scripts_names_for_flags(base, capsys, name):
+    assert run(["generate", "Why?", name, base, "--max_tokens", "3", "--json"]) == 0
+    record = json.loads(capsys.readouterr().out)
+    assert (record["model"]["base_model"], record["settings"]["max_new_tokens"]) == (base, 3)
+
+
+def test_a_narrow_stdout_gets_escapes(base):
+    flags = ["--base_model", base, "--prefix_text", "长é", "--max_new_tokens", "5"]
+    result = subprocess.run(
+        [sys.executable, "-m", "decoding_lab", "generate", "Why?", *flags],
+        env=os.environ | {"PYTHONIOENCODING": "cp1252"},
+        capture_output=True,
+    )
+    assert (result.returncode, result.stdout.decode("cp1252")) == (0, "\\u957fé\n")

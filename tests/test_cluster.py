@@ -4,9 +4,14 @@ import os
 import signal
 import subprocess
 import sys
+from contextlib import closing
 
 import psutil
+import pytest
 
+from decoding_lab import LabError
+from decoding_lab.bulk import cluster
+from decoding_lab.model_settings import ModelSettings
 from tests.serving import wait_until
 from tests.test_bulk import ARGUMENTS, MIXED, save, tokens
 
@@ -35,3 +40,28 @@ def test_a_worker_is_killed_and_the_results_equal_one_process(tiny_flags, comman
         finally:
             driver.send_signal(signal.SIGINT)
     assert tokens() == tokens("whole.jsonl")
+
+
+def test_workers_get_the_token_and_those_without_room_hold_nothing_up(monkeypatch):
+    monkeypatch.setenv("RAY_worker_niceness", "0")
+    monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
+    monkeypatch.setattr(cluster, "get_token", lambda: "hf_made_up")
+    joined = cluster.Cluster("local", 2, ModelSettings())
+    with closing(joined):
+        ray, cpus = joined._ray, int(joined._ray.cluster_resources()["CPU"])
+        monkeypatch.setattr(cluster, "_shares", lambda *_: (2, {"num_cpus": cpus, "num_gpus": 0}))
+
+        class Echo(cluster.Worker):
+            def answer(self, rows, questions):
+                return [(row, os.environ["HF_TOKEN"]) for row in rows]
+
+        monkeypatch.setattr(cluster, "Worker", Echo)
+        steps = joined.answer(range(200), None)  # only one of the two workers can be placed
+        answers = [pair for step in steps for pair in step.finished]
+        assert sorted(answers) == [(row, "hf_made_up") for row in range(200)]
+
+        hog = ray.remote(num_cpus=cpus)(Echo).remote(None)
+        ray.get(hog.report.remote())
+        monkeypatch.setattr(cluster, "PLACEMENT_SECONDS", 1)
+        with pytest.raises(LabError, match=f"no room for a worker with {cpus} CPUs"):
+            list(joined.answer(range(3), None))

@@ -5,6 +5,8 @@ import datetime
 import io
 import json
 
+import datasets
+import openpyxl
 import pyarrow
 import pyarrow.parquet
 import pytest
@@ -14,6 +16,7 @@ from hypothesis import strategies as st
 from decoding_lab import LabError
 from decoding_lab.bulk.questions import Questions
 from decoding_lab.bulk.source import Source, survey
+from decoding_lab.validation import parse
 
 ROWS = [{"prompt": "Why, then?", "note": "é"}, {"prompt": 'Say "a;b"\nnow', "note": "x"}]
 BODY = '"Why, then?"|é\n"Say ""a;b""\nnow"|x\n'
@@ -143,7 +146,8 @@ def test_a_bad_row_names_its_line_and_the_rest_go_on(save):
         ("a.jsonl", "hello", "no readable row"),
         ("a.parquet", "hello", "not a sound Parquet"),
         ("a.txt", "\n", "no rows"),
-        ("a.xlsx", "", "must end in"),
+        ("a.xls", "", "must end in"),
+        ("a.xlsx", "hello", "not a sound Excel"),
     ],
 )
 def test_a_file_that_is_wrong_as_a_whole(save, name, content, message):
@@ -160,3 +164,134 @@ def test_whatever_a_csv_writer_wrote_is_read_back(tmp_path_factory, rows, delimi
     csv.writer(text, delimiter=delimiter).writerows([("note", "prompt"), *rows])
     path.write_bytes(text.getvalue().encode())
     assert [(row["note"], row["prompt"]) for row in read(path)] == rows
+
+
+def prompts(path, **options):
+    return [row["prompt"] for row in read(path, **options)]
+
+
+def notes(path, **options):
+    return " ".join(survey(Source(data_file=path, **options)).notes)
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        ["Why?", "Which is largest: audio; text; video?", "How?"],
+        ["Why?", "audio, text, video"],
+        ["Which: a|question|b?", "text"],
+        ["Why?", "", "audio; text; video", "", "How?"],
+    ],
+)
+def test_a_prompt_is_not_taken_for_the_header(save, rows):
+    assert prompts(save("a.csv", "\n".join(["prompt", *rows]))) == list(filter(None, rows))
+
+
+@pytest.mark.parametrize(
+    "title", ["Prompts, for May, by me", "Question, text and notes, May 2026.", "Prompts, May"]
+)
+@pytest.mark.parametrize("table", ["prompt\nWhy?\nHow?", "prompt,n\nWhy?,1\nHow?,2"])
+def test_a_wide_title_is_passed_over_with_a_note(save, title, table):
+    path = save("a.csv", f"{title}\n{table}")
+    assert prompts(path) == ["Why?", "How?"] and title in notes(path)
+
+
+@pytest.mark.parametrize("header", ["prompt", '"prompt"', "prompt,n", '"prompt","n"'])
+@pytest.mark.parametrize("end", ["\r\n", ""])
+def test_joined_tables(save, header, end):
+    more = ",1" * header.count(",")
+    path = save(
+        "a.csv", "".join(f"\ufeff{header}\r\n{text}{more}{end}" for text in ("Why?", "How?"))
+    )
+    assert prompts(path) == ["Why?", "How?"]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "options", "message"),
+    [
+        ("a.csv", "Why is it so?\nHow?\nWhy is it so?", {}, "seems to have no header"),
+        ("a.csv", "Why is it so?\nHow?", {"column": "Why is it so?"}, "seems to have no header"),
+        ("a.csv", "Why?\nWhich is largest: audio; text; video?\nHow?", {}, "no header"),
+        ("a.csv", "Hello\nHow?\nHello", {"column": "Hello"}, "line 3, has two readings"),
+        ("a.csv", "prompt\nWhy?\naudio; text\na; b", {}, "two readings: .* row 1 or row 3"),
+        ("a.csv", "kind,query\ntext,Hello\nimage,Bye", {}, "two readings"),
+        ("a.csv", "prompt,n\na,1\nn,prompt\n2,b", {}, "line 3, begins a table with other"),
+        ("a.csv", "prompt\na\n\ufeffquestion\nb", {}, "line 3, begins a table with other"),
+        ("a.txt", "query\tnote\nWhy?\tx", {}, "Name one with --column, of: 'query', 'note'"),
+        ("a.json", '{"prompt": ["Why?", "How?"]}', {}, "two readings"),
+        ("a.json", '{"instruction": "Be kind", "data": [{"input": "a"}]}', {}, "two readings"),
+        ("a.json", '{"instruction": "Be kind", "prompts": ["a"]}', {}, "two readings"),
+        ("a.json", '{"train": ["a"], "test": ["b"]}', {}, "two readings"),
+        ("a.json", '{"prompt": "a", "prompt": "b"}', {}, "'prompt' twice"),
+        ("a.csv", b"prompt\ncaf\xe9", {}, '--encoding.*"CSV UTF-8"'),
+        ("a.json", b'["caf\xe9"]', {"encoding": "ascii"}, "is not ascii text"),
+    ],
+)
+def test_a_file_with_two_readings_stops(save, name, content, options, message):
+    with pytest.raises(LabError, match=message):
+        read(save(name, content), **options)
+
+
+def test_settings_beside_a_list_hold_for_its_rows(save):
+    rows = ["a", {"prompt": "b", "Temperature": 0}]
+    path = save("a.json", json.dumps({"temperature": 1.5, "stop": ["x"], "v": 2, "prompts": rows}))
+    assert [(row["temperature"], row["stop"]) for row in read(path)] == [(1.5, ["x"]), (0, ["x"])]
+    assert "not used: 'v'" in notes(path)
+
+
+def test_a_text_file_may_be_a_table(save):
+    assert read(save("a.txt", f"prompt|note\n{BODY}".replace("|", "\t"))) == ROWS
+    lines = ["Why\tso?", "Pick one: audio, text, video", "prompt"]
+    assert prompts(save("a.txt", "\n".join(lines))) == lines
+
+
+@pytest.mark.parametrize("encoding", ["gb18030", "utf-16", "utf-8", "utf-8-sig"])
+@pytest.mark.parametrize(
+    ("name", "text"), [("a.csv", "prompt\n长江"), ("a.txt", "长江"), ("a.json", '["长江"]')]
+)
+def test_encodings(save, encoding, name, text):
+    assert prompts(save(name, text.encode(encoding)), encoding=encoding) == ["长江"]
+
+
+@pytest.mark.parametrize(
+    "options", [{"encoding": "hex"}, {"encoding": "latin"}, {"sheet": "a"}], ids=str
+)
+def test_an_option_that_does_not_suit_the_file(options):
+    with pytest.raises(LabError, match=next(iter(options))):
+        parse(Source, {"data_file": "a.parquet", **options})
+
+
+def save_workbook(path, **sheets):
+    book = openpyxl.Workbook(write_only=True)
+    for name, rows in sheets.items():
+        sheet = book.create_sheet(name)
+        for row in rows:
+            sheet.append(row)
+    book.save(path)
+    return path
+
+
+def test_a_workbook(tmp_path):
+    table = [["For May"], [], [None, "Prompt", "top_k", "day"]]
+    table += [[None, 42, 3, datetime.date(2020, 1, 2)], [], [None, "a,\nb"], [None, "=A1"]]
+    path = save_workbook(tmp_path / "a.xlsx", About=[["Read me."]], Rows=table)
+    first, second, formula = read(path)
+    assert first == {"prompt": "42", "top_k": "3", "day": "2020-01-02"}
+    assert second == {"prompt": "a,\nb", "day": ""} and formula.startswith("row 7: A formula")
+    assert "only 'Rows' is read" in notes(path) and "For May" in notes(path)
+    path = save_workbook(tmp_path / "b.xlsx", One=[["prompt"], ["a"]], Two=[["text"], ["b"]])
+    assert prompts(path, sheet="Two") == ["b"]
+    with pytest.raises(LabError, match=r"'One', 'Two'\. Choose one with --sheet"):
+        read(path)
+
+
+def test_folders_from_save_to_disk(tmp_path):
+    splits = {name: datasets.Dataset.from_list([{"question": name}]) for name in ("train", "test")}
+    datasets.DatasetDict(splits).save_to_disk(tmp_path / "both")
+    splits["train"].save_to_disk(tmp_path / "one")
+    assert prompts(tmp_path / "both", dataset_split="test") == ["test"]
+    assert [row.fields for row in Source(dataset=str(tmp_path / "one")).rows()] == [
+        {"question": "train"}
+    ]
+    with pytest.raises(LabError, match="splits train, test"):
+        read(tmp_path / "both")

@@ -60,6 +60,15 @@ def test_llama_server_gives_our_text(llama_server, lab, settings):
     assert (theirs["model"]["base_model"], theirs["warnings"]) == ("tiny", [])
 
 
+def test_llama_server_continues_a_last_answer_as_we_do(llama_server, lab):
+    asked = [{"role": "user", "content": "Why?"}, {"role": "assistant", "content": "Because"}]
+    theirs = Lab(vllm_url=llama_server)
+    ours = lab.generate(messages=asked, **GREEDY)
+    assert theirs.generate(messages=asked, **GREEDY)["text"] == ours["text"]
+    closed = theirs.generate(messages=asked, continue_final_message=False, **GREEDY)
+    assert closed["text"] == ours["text"] and "continues a last answer" in closed["warnings"][0]
+
+
 def test_llama_server_answers_a_file_and_its_refusals_are_named(llama_server, tmp_path, capsys):
     (tmp_path / "in.txt").write_text("\n".join(["Why?"] * 5 + ["x" * 600]))
     files = [

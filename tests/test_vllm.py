@@ -77,3 +77,11 @@ def test_closing_a_stream_aborts_its_request(vllm, base):
     assert vllm.llm_engine.left
     stream.close()
     assert not vllm.llm_engine.left
+
+
+def test_the_context_and_the_memory_share(vllm, base):
+    record = Lab(base_model=base, use_vllm=True).generate("Why?", preset="neutral")
+    assert vllm.arguments["max_model_len"] == -1 and "gpu_memory_utilization" not in vllm.arguments
+    assert record["stats"]["new_tokens"] == 512 - len(chat_tokens(base, "Why?"))
+    Lab(base_model=base, use_vllm=True, vllm_max_model_len=99, vllm_gpu_memory_utilization=0.5)
+    assert {"max_model_len": 99, "gpu_memory_utilization": 0.5}.items() <= vllm.arguments.items()

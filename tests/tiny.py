@@ -37,6 +37,7 @@ ARCHITECTURES = {
     "opt": {"ffn_dim": 128, "word_embed_proj_dim": 64},
     # These go through the plain runner.
     "gemma2": GROUPED | MIXED_LAYERS | {"head_dim": 16},
+    "olmo2": GROUPED,
     "bloom": {},
     "falcon": {},
     "lfm2": GROUPED | {"layer_types": ["conv", "full_attention"]},
@@ -80,7 +81,7 @@ def save_model(folder, architecture="llama", tokenizer=None, **changes):
     return str(folder)
 
 
-def save_adapter(folder, model, **options):
+def save_adapter(folder, model, saves_embeddings=None, **options):
     options.setdefault("target_modules", "all-linear")
     adapted = get_peft_model(model, LoraConfig(r=4, lora_alpha=8, **options))
     torch.manual_seed(1)
@@ -88,7 +89,9 @@ def save_adapter(folder, model, **options):
         for weight in adapted.parameters():
             if weight.requires_grad:
                 weight.add_(torch.randn_like(weight) * 0.1)
-    adapted.save_pretrained(folder, save_embedding_layers=model.config.vocab_size > VOCAB_SIZE)
+    if saves_embeddings is None:
+        saves_embeddings = getattr(model.config, "vocab_size", 0) > VOCAB_SIZE
+    adapted.save_pretrained(folder, save_embedding_layers=saves_embeddings)
     return str(folder)
 
 

@@ -10,6 +10,7 @@ from tests.tiny import END, END_OF_TURN, START
 def save_gguf(folder, path):
     model, tokenizer = load_reference(folder), AutoTokenizer.from_pretrained(folder)
     config, writer = model.config, gguf.GGUFWriter(path, "llama")
+    spellings = tokenizer.convert_ids_to_tokens(range(len(tokenizer)))
     for key, value in {
         "block_count": config.num_hidden_layers,
         "context_length": config.max_position_embeddings,
@@ -20,7 +21,7 @@ def save_gguf(folder, path):
         "layer_norm_rms_eps": config.rms_norm_eps,
         "tokenizer_model": "gpt2",
         "tokenizer_pre": "gpt-2",
-        "token_list": tokenizer.convert_ids_to_tokens(range(len(tokenizer))),
+        "token_list": ["ÿþ" if token == "ý" else token for token in spellings],
         "token_types": [3] * 3 + [1] * (len(tokenizer) - 3),
         "token_merges": ["ÿ þ"],  # it insists on one; UTF-8 never has these bytes
         "bos_token_id": START,

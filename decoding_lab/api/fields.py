@@ -2,18 +2,21 @@
 
 import json
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from pydantic import Field
 
+from decoding.protocol import LabError
 from decoding_lab.api.errors import ApiError
 from decoding_lab.request import Request, overlay
 from decoding_lab.seeds import derive_seed, draw_seed
 from decoding_lab.settings import Settings
-from decoding_lab.validation import Definitions, near_name, parse
+from decoding_lab.validation import Definitions, from_json_text, near_name, parse
 
-MOST_CHOICES = 16
+MOST_CHOICES = 16  # for one prompt
+MOST_ANSWERS_A_CALL = 128
 MOST_NEW_TOKENS = 32_768
 HARMLESS = {
     "user", "metadata", "service_tier", "safety_identifier", "parallel_tool_calls",
@@ -21,13 +24,10 @@ HARMLESS = {
 }  # fmt: skip
 # OpenAI's fields that we lack, each with the values that ask for nothing.
 LACKING: dict[str, tuple[Any, ...]] = {
-    "tools": ([],),
     "tool_choice": ("none", "auto"),
-    "functions": ([],),
     "function_call": ("none", "auto"),
     "response_format": ({"type": "text"},),
     "modalities": (["text"],),
-    "reasoning_effort": ("none",),
     "store": (False,),
     "echo": (False,),
     "suffix": ("",),
@@ -35,17 +35,27 @@ LACKING: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("audio", "prediction", "verbosity", "moderation", "web_search_options"), ()),
 }
 
+# What OpenAI and llama.cpp call our settings.
+OTHER_NAMES = {
+    **dict.fromkeys(("max_tokens", "max_completion_tokens", "n_predict"), "max_new_tokens"),
+    "repeat_penalty": "repetition_penalty",
+}
+# What -1 means to the clients of llama.cpp and vLLM.
+MINUS_ONE = {"seed": None, "top_k": 0, "max_new_tokens": MOST_NEW_TOKENS}
+
 
 class Options(Definitions):
-    """The fields that shape the reply, not the decoding."""
+    """The fields that are not our settings."""
 
     model: str | None = None
     n: int = Field(1, ge=1, le=MOST_CHOICES)
     stream: bool = False
     stream_options: dict[str, bool | None] = Field(default_factory=dict)
     logprobs: bool | int | None = None
-    max_tokens: int | None = Field(None, ge=1)
-    max_completion_tokens: int | None = Field(None, ge=1)
+    tools: list[Any] = Field(default_factory=list)
+    functions: list[Any] = Field(default_factory=list)
+    reasoning_effort: str | None = Field(None, max_length=60)
+    add_generation_prompt: bool | None = None
 
 
 @dataclass(frozen=True)
@@ -67,7 +77,7 @@ def _decode(body: bytes) -> dict[str, Any]:
 
 
 def _refuse_others(fields: Mapping[str, Any], question: str) -> None:
-    known = {*Options.model_fields, *Settings.model_fields, question}
+    known = {*Options.model_fields, *Settings.model_fields, *OTHER_NAMES, question}
     for name, value in fields.items():
         if name in LACKING and value not in LACKING[name]:
             raise ApiError(f"{name} is not supported. Leave it out.", param=name)
@@ -93,15 +103,37 @@ def _questions(fields: Mapping[str, Any], is_chat: bool) -> list[dict[str, Any]]
     return [{"prompt": prompt} for prompt in prompts]
 
 
+def _thinking(effort: str, variables: Any) -> Any:
+    """Templates read one or the other of these. Those that were given stand."""
+    with suppress(ValueError, TypeError):  # the setting's own check names what is wrong
+        asked = {"enable_thinking": effort != "none", "reasoning_effort": effort}
+        return asked | (from_json_text(variables) or {})
+    return variables
+
+
+def _check_as(given: str, name: str, value: Any) -> None:
+    """A mistake is named as the client wrote it."""
+    try:
+        parse(Settings, {name: value})
+    except LabError as error:
+        raise ApiError(str(error).replace(name, given, 1), param=given) from None
+
+
 def _settings(fields: Mapping[str, Any], options: Options) -> dict[str, Any]:
-    settings = {name: value for name, value in fields.items() if name in Settings.model_fields}
-    lengths = (options.max_tokens, options.max_completion_tokens, settings.get("max_new_tokens"))
-    if given := [length for length in lengths if length is not None]:
-        if any(length != given[0] for length in given):
-            raise ApiError("max_tokens and its other names disagree. Give one.", param="max_tokens")
-        settings["max_new_tokens"] = given[0]
+    settings: dict[str, Any] = {}
+    for given, value in fields.items():
+        if (name := OTHER_NAMES.get(given, given)) not in Settings.model_fields:
+            continue
+        value = MINUS_ONE[name] if name in MINUS_ONE and value == -1 else value
+        if given != name:
+            _check_as(given, name, value)
+        if name in settings and settings[name] != value:
+            raise ApiError(f"{given} and another name for it disagree. Give one.", param=given)
+        settings[name] = value
     if type(settings.get("seed")) is int:
         settings["seed"] %= 2**63  # OpenAI's may be negative
+    if options.add_generation_prompt is not None:
+        settings.setdefault("continue_final_message", not options.add_generation_prompt)
     if type(options.logprobs) is int:  # the completions route's way to ask
         settings.setdefault("top_logprobs", options.logprobs)
     return settings
@@ -114,15 +146,24 @@ def read_call(body: bytes, is_chat: bool, defaults: Mapping[str, Any]) -> Call:
         Options, {name: fields[name] for name in Options.model_fields if name in fields}
     )
     questions = _questions(fields, is_chat)
-    if len(questions) * options.n > MOST_CHOICES:
-        raise ApiError(f"The prompts times n may come to at most {MOST_CHOICES}.", param="n")
+    if len(questions) * options.n > MOST_ANSWERS_A_CALL:
+        raise ApiError(f"The prompts times n may come to at most {MOST_ANSWERS_A_CALL}.", param="n")
     settings = _settings(fields, options)
+    if effort := options.reasoning_effort:
+        variables = {**defaults, **settings}.get("chat_template_kwargs")
+        settings["chat_template_kwargs"] = _thinking(effort, variables)
     if not is_chat and not settings.setdefault("with_prompt", False):
         defaults = {**defaults, "system_prompt": None}
     requests = [parse(Request, overlay(defaults, settings | question)) for question in questions]
     first = requests[0]
     if first.max_new_tokens > MOST_NEW_TOKENS:
         raise ApiError(f"max_tokens may be at most {MOST_NEW_TOKENS:,}.", param="max_tokens")
+    if options.add_generation_prompt == first.continues_message:
+        raise ApiError(
+            "add_generation_prompt must be false to continue a last assistant message, and true "
+            "otherwise. Leave it out.",
+            param="add_generation_prompt",
+        )
     wants_logprobs = first.top_logprobs or options.logprobs is True or type(options.logprobs) is int
     seed = draw_seed() if first.seed is None else first.seed
     trace = {"top_logprobs": max(first.top_logprobs, 1)} if wants_logprobs else {}

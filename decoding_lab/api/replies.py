@@ -3,9 +3,10 @@
 import secrets
 import time
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 from decoding_lab.api.fields import Call
+from decoding_lab.reasoning import Parts, parts_of
 from decoding_lab.records import Candidate, Record, Token
 
 STREAM_OPTIONS = ("include_usage",)
@@ -25,31 +26,43 @@ def _chat_entry(token: Token, count: int) -> dict[str, Any]:
 class _Choice:
     """How much of one answer has been sent."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_chat: bool) -> None:
         self.has_begun = self.has_ended = False
-        self._characters = self._tokens = self._covered = 0
+        self._is_chat = is_chat
+        self._sent = Parts("", "")
+        self._tokens = self._covered = 0  # tokens that are dealt with, and their characters
 
-    def take_text(self, record: Record) -> str:
-        fresh, self._characters = record["text"][self._characters :], len(record["text"])
-        return fresh
+    def take_text(self, record: Record) -> Parts:
+        """What is new. A raw completion is never parted."""
+        sent = self._sent
+        self._sent = parts = parts_of(record) if self._is_chat else Parts("", record["text"])
+        return Parts(parts.reasoning[len(sent.reasoning) :], parts.content[len(sent.content) :])
 
     def take_tokens(self, record: Record) -> list[tuple[int, Token]]:
-        """The new tokens that the text holds, with their offsets: no end token or stop string."""
-        text, taken = record["text"], []
+        """The new tokens of the content that has been taken, each with its offset.
+
+        A token keeps only its text within the content, so that the tokens join to that.
+        """
+        end, taken = len(record["text"]), []
+        start = end - len(self._sent.content)
+        if not self._sent.content and not record["finish_reason"]:
+            return []  # where the content starts is not yet known
         for token in record["tokens"][self._tokens :]:
-            if text.startswith(token["text"], self._covered):
-                taken.append((self._covered, token))
-                self._covered += len(token["text"])
-            elif self._covered + len(token["text"]) > len(text) and not record["finish_reason"]:
+            first, text = self._covered, "" if token.get("is_end") else token["text"]
+            if first + max(len(text), 1) > end and not record["finish_reason"]:
                 break  # the text may yet come to hold it
-            self._tokens += 1
+            kept = text[max(start - first, 0) : max(end - first, 0)]
+            is_part_of_character = not token["text"] and start <= first <= end
+            if kept or is_part_of_character:
+                taken.append((max(first - start, 0), cast(Token, {**token, "text": kept})))
+            self._tokens, self._covered = self._tokens + 1, first + len(text)
         return taken
 
 
 class Reply:
     def __init__(self, call: Call, model: str) -> None:
         self._call = call
-        self._choices = [_Choice() for _ in call.requests]
+        self._choices = [_Choice(call.is_chat) for _ in call.requests]
         kind = "chat.completion" if call.is_chat else "text_completion"
         self._head = {
             "id": f"{'chatcmpl' if call.is_chat else 'cmpl'}-{secrets.token_hex(12)}",
@@ -60,6 +73,9 @@ class Reply:
         self._warnings = []
         if call.options.model not in (None, model):
             self._warnings.append(f"This server has one model, {model}, and that one answered.")
+        for name in ("tools", "functions"):
+            if getattr(call.options, name):
+                self._warnings.append(f"This server calls no {name}, so the answer is text.")
         honoured = STREAM_OPTIONS if call.options.stream else ()
         for name, is_on in call.options.stream_options.items():
             if is_on and name not in honoured:
@@ -83,17 +99,19 @@ class Reply:
 
     def _news(self, index: int, record: Record) -> dict[str, Any]:
         choice, reason = self._choices[index], record["finish_reason"]
-        text = choice.take_text(record)
+        fresh = choice.take_text(record)
         news: dict[str, Any] = {
             "index": index,
             "logprobs": self._logprobs(choice, record),
             "finish_reason": reason,
         }
         if not self._call.is_chat:
-            news["text"] = text
+            news["text"] = fresh.content
         else:
             role = {} if choice.has_begun else {"role": "assistant"}
-            news["delta" if self._call.options.stream else "message"] = {**role, "content": text}
+            thinking = {"reasoning_content": fresh.reasoning} if fresh.reasoning else {}
+            message = {**role, "content": fresh.content, **thinking}
+            news["delta" if self._call.options.stream else "message"] = message
         if reason:
             news.update(stats=record["stats"], seed=record["settings"]["seed"])
         choice.has_begun, choice.has_ended = True, bool(reason)
@@ -109,10 +127,11 @@ class Reply:
             "completion_tokens": written,
             "total_tokens": read + written,
         }
-        return {"usage": {**usage, "prompt_tokens_details": cached}, **self._ours(records[0])}
+        return {"usage": {**usage, "prompt_tokens_details": cached}, **self._ours(*records)}
 
-    def _ours(self, record: Record) -> dict[str, Any]:
-        return {"stats": record["stats"], "warnings": [*self._warnings, *record["warnings"]]}
+    def _ours(self, *records: Record) -> dict[str, Any]:
+        warnings = dict.fromkeys(warning for record in records for warning in record["warnings"])
+        return {"stats": records[0]["stats"], "warnings": [*self._warnings, *warnings]}
 
     def whole(self, records: Sequence[Record]) -> dict[str, Any]:
         choices = [self._news(index, record) for index, record in enumerate(records)]
@@ -125,7 +144,7 @@ class Reply:
             if choice.has_ended:
                 continue
             is_first, news = not choice.has_begun, self._news(index, record)
-            says_more = news.get("text") or news.get("delta", {}).get("content")
+            says_more = news.get("text") or any(news.get("delta", {}).values())
             if is_first or says_more or choice.has_ended or any((news["logprobs"] or {}).values()):
                 ours: dict[str, Any] = self._ours(record) if choice.has_ended else {}
                 chunks.append({**self._head, "choices": [news], **ours})

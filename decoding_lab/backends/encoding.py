@@ -52,27 +52,31 @@ def encode_request(request: Request, checkpoint: Checkpoint, limit: int) -> Enco
             warnings += [warning for warning in more if warning not in warnings]
         guidance = Guidance(negative, request.guidance_scale)
     prefix, end = request.prefix_token_ids or [], decode(tokenizer, prompt[-LAST_TOKENS:])
+    continues_text = bool(begun) or (request.prefix_text or "").startswith(" ")
     if request.prefix_text:
-        follows = prompt if begun else []
+        follows = prompt if continues_text else []
         prefix = _encode_prefix(tokenizer, request.prefix_text, end, follows, enough)
-    if not request.prefix_token_ids and ends_in_loose_space(
-        tokenizer, request.prefix_text or (end if begun else "")
-    ):
+    written = request.prefix_text or (end if begun and not prefix else "")
+    if ends_in_loose_space(tokenizer, written):
         warnings.append(
-            f"The {'prefix_text' if request.prefix_text else 'prompt'} ends in a space, which this "
-            "tokenizer joins to the next word. The answer may be poor; leave the space out."
+            f"The {'prefix_text' if prefix else 'prompt'} ends in a space, which this tokenizer "
+            "joins to the next word. The answer may be poor; leave the space out."
         )
     is_thinking = bool(request.with_prompt) and opens_reasoning(end, begun)
-    return Encoded(prompt, guidance, prefix, bool(begun), is_thinking, warnings)
+    return Encoded(prompt, guidance, prefix, continues_text, is_thinking, warnings)
 
 
 def _encode_prefix(
     tokenizer: Any, text: str, prompt_end: str, follows: Sequence[int], enough: int
 ) -> list[int]:
-    """Tokens that read as `text` after the prompt. By itself, a text may gain a leading space."""
+    """Tokens that read as `text` after the prompt.
+
+    By itself, a text may gain a leading space. That suits a new turn after `[/INST]`, say.
+    """
     if len(tokens := encode_text(tokenizer, text, enough, add_special_tokens=False)) > enough:
         return tokens
-    for before in (prompt_end, "", "\n"):
+    is_joined = follows or prompt_end[-1:].isspace()
+    for before in (prompt_end if is_joined else "", "", "\n"):
         known, tokens = encode_bare(tokenizer, before), encode_bare(tokenizer, before + text)
         stream = TextStream(tokenizer, follows, [], (), False)
         for token in tokens[len(known) :]:

@@ -24,8 +24,8 @@ PASSING_STATUSES = {408, 429, 502, 503, 504}
 KNOWN_SERVERS = ("vllm", "llamacpp", "decoding-lab")  # by `owned_by`
 # Each with the value at which it is off.
 NOT_IN_OPENAI = {
-    "top_k": 0, "min_p": 0, "repetition_penalty": 1, "ignore_eos": False, "chat_template_kwargs": {},
-    "continue_final_message": False, "add_generation_prompt": True,
+    "top_k": 0, "min_p": 0, "repetition_penalty": 1, "ignore_eos": False,
+    "chat_template_kwargs": {}, "continue_final_message": False, "add_generation_prompt": True,
 }  # fmt: skip
 LLAMA_CPP_ORDER = ["penalties", "temperature", "top_k", "top_p", "min_p"]
 
@@ -133,6 +133,8 @@ class Remote:
             body["repeat_penalty"], body["samplers"] = request.repetition_penalty, LLAMA_CPP_ORDER
             body["repeat_last_n"] = self._served.get("meta", {}).get("n_ctx_train", 4096)
             body["seed"] %= 2**32 - 1  # the largest means a random seed
+            if request.ends_with_assistant and not request.continues_message:
+                return body, ["llama.cpp continues a last answer, unless it was started not to."]
         if owner in KNOWN_SERVERS:
             return body, []
         body = {name: value for name, value in body.items() if value != NOT_IN_OPENAI.get(name)}

@@ -105,7 +105,8 @@ class Setup:
         if rope := self.recipes[checkpoint].dynamic_rope:
             return int(rope.trained_length * rope.factor)
         stretch = MOST_AUTO_STRETCH if self.flags.alpha == "auto" else self.flags.alpha
-        return int(checkpoint.context_limit * (stretch if self.flags.use_ntk else 1))
+        stretched = int(checkpoint.trained_length * stretch) if self.flags.use_ntk else 0
+        return max(checkpoint.context_limit, stretched)
 
     def context_limit(self, checkpoint: Checkpoint) -> int:
         return UNLIMITED if self.window else self.reach(checkpoint)
@@ -126,10 +127,12 @@ class Setup:
         """For a request whose prompt and answer come to `length` tokens."""
         if rope := self.recipes[checkpoint].dynamic_rope:  # transformers reads a prompt at once
             return Variant(lora_scale, rope.alpha(prompt_length), rope)
+        if not self.flags.use_ntk:
+            return Variant(lora_scale)
         if self.flags.alpha != "auto":
             return Variant(lora_scale, self.flags.alpha)
         seen = min(length, self.window.size if self.window else self.reach(checkpoint))
-        return Variant(lora_scale, max(2 * seen / checkpoint.context_limit - 1, 1.0))
+        return Variant(lora_scale, max(2 * seen / checkpoint.trained_length - 1, 1.0))
 
     def load(self) -> BuiltIn:
         return BuiltIn(self, *map(load_model, self.recipes.values()))

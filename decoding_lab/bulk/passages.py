@@ -9,12 +9,19 @@ from decoding_lab.request import Request
 from decoding_lab.settings import LONGEST_TEXT
 
 
-def _passage(passage: Any) -> str:
+def _passage(passage: Any, is_chatqa: bool) -> str:
     if isinstance(passage, dict) and isinstance(passage.get("text"), str):
-        return f"{passage.get('title') or ''}\n{passage['text']}".strip()
+        title, text = passage.get("title") or "", passage["text"]
+        return f"title: {title}, source: {text}" if is_chatqa else f"{title}\n{text}".strip()
     if not isinstance(passage, str):
         raise LabError('Each of ctxs must be text, or like {"title": "…", "text": "…"}.')
     return passage
+
+
+def _as_context(request: Request, text: str) -> Request:
+    """ChatQA's template sets passages before the whole conversation."""
+    variables = {**(request.chat_template_kwargs or {}), "context": text.strip()}
+    return request.model_copy(update={"chat_template_kwargs": variables})
 
 
 def _before_question(request: Request, text: str) -> Request:
@@ -34,17 +41,19 @@ def add_passages(
     """The request with its passages, trimmed from their end if need be; and warnings."""
     if not isinstance(passages, list):
         raise LabError("num_ctx needs a list of passages in ctxs, and this row has none.")
-    text = "\n\n".join(map(_passage, passages[:count]))[:LONGEST_TEXT]
+    is_chatqa = backend.setup.flags.chat_template == "chatqa" and request.with_prompt is not False
+    text = "\n\n".join(_passage(passage, is_chatqa) for passage in passages[:count])[:LONGEST_TEXT]
+    add = _as_context if is_chatqa else _before_question
 
     def overflows(length: int) -> bool:
-        if (size := backend.measure(_before_question(request, text[:length]))) is None:
+        if (size := backend.measure(add(request, text[:length]))) is None:
             return False
         return size[0] + request.max_new_tokens > min(size[1], most_tokens or size[1])
 
     if not overflows(len(text)):
-        return _before_question(request, text), []
+        return add(request, text), []
     length = max(bisect_left(range(len(text)), True, key=overflows) - 1, 0)
     warning = (
         f"To leave room for the answer, passages were cut to {length} of {len(text)} characters."
     )
-    return _before_question(request, text[:length]), [warning]
+    return add(request, text[:length]), [warning]

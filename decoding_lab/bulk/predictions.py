@@ -11,6 +11,7 @@ from typing import Any
 
 from decoding.protocol import LabError
 from decoding_lab.model_settings import LOCAL_FLAGS, ModelSettings
+from decoding_lab.presets import left_to_preset
 from decoding_lab.records import RECORD_FORMAT, Record
 from decoding_lab.settings import Settings
 from decoding_lab.validation import parse
@@ -20,6 +21,7 @@ CONFIG_NAME = "generation_config.json"
 OWN_COLUMNS = ("id", "prompt", "text", "finish_reason", "error", "seed", "new_tokens", "seconds")
 FORMULA = re.compile(r"[\t\r]|\s*[=+\-@＝＋－＠]")
 NUMBER = re.compile(r"-?[0-9]+([.,][0-9]+)?")
+NOT_RESOLVED = ("lora_model", "gguf_file", "chat_template")  # flags for which None means none
 LIST_END = b"\n]\n"
 
 
@@ -56,7 +58,9 @@ def files_of(path: Path) -> list[Path]:
 
 
 def _config(shared: Mapping[str, Any]) -> dict[str, Any]:
-    return {"format": RECORD_FORMAT, **parse(Settings, shared).model_dump(mode="json")}
+    settings = parse(Settings, shared)
+    stated = settings.model_dump(mode="json", exclude=left_to_preset(settings))
+    return {"format": RECORD_FORMAT, **stated}
 
 
 def is_replaceable(file: Path, shared: Mapping[str, Any], flags: ModelSettings) -> bool:
@@ -65,23 +69,29 @@ def is_replaceable(file: Path, shared: Mapping[str, Any], flags: ModelSettings) 
         return not file.exists()
     try:
         stored = json.loads(file.read_bytes())
+        # A file from an earlier release lacks the settings that have been added since.
+        theirs = ModelSettings.model_construct().model_dump() | stored.pop("model")
         model = flags.model_dump(exclude=LOCAL_FLAGS).items()
-        is_same_model = all(value in ("auto", None, stored["model"][name]) for name, value in model)
-        is_same_model &= stored["model"]["lora_model"] == flags.lora_model
-        return is_same_model and all(stored[name] == v for name, v in _config(shared).items())
-    except (OSError, ValueError, KeyError, TypeError):
+        is_same_model = all(value in ("auto", None, theirs[name]) for name, value in model)
+        is_same_model &= all(theirs[name] == getattr(flags, name) for name in NOT_RESOLVED)
+        is_same_format = stored.pop("format") == RECORD_FORMAT
+        return is_same_model and is_same_format and _config(stored) == _config(shared)
+    except (OSError, ValueError, KeyError, TypeError, AttributeError, LabError):
         return False
 
 
 class Predictions:
-    def __init__(self, path: Path, shared: Mapping[str, Any], columns: Sequence[str]) -> None:
-        """`columns` are the input's fields that pass through."""
+    def __init__(
+        self, path: Path, shared: Mapping[str, Any], columns: Sequence[str], settings: Sequence[str]
+    ) -> None:
+        """`columns` are the input's fields that pass through, and `settings` its other ones."""
         self._path, self._shared, self._columns = path, shared, columns
+        self._settings = [name for name in settings if name not in OWN_COLUMNS]
         self._ending = path.suffix.lower()
         self._file = path.open("wb")
         if self._ending == ".csv":
             names = [f"input.{name}" if name in OWN_COLUMNS else name for name in columns]
-            self._file.write("\ufeff".encode() + _csv_line([*OWN_COLUMNS, *names]))
+            self._file.write("\ufeff".encode() + _csv_line([*OWN_COLUMNS, *names, *self._settings]))
 
     def write(self, record: Record) -> None:
         asked = record.get("prompt", record.get("messages"))
@@ -91,7 +101,7 @@ class Predictions:
             self._file.write(_encode(" ".join(record["text"].splitlines()) + "\n"))
         elif self._ending == ".csv":
             known = {**record["settings"], **record["stats"], **record, "prompt": asked}
-            others = map(record["input"].get, self._columns)
+            others = [*map(record["input"].get, self._columns), *map(known.get, self._settings)]
             self._file.write(_csv_line([*map(known.get, OWN_COLUMNS), *others]))
         else:
             self._write_pair(record, asked)

@@ -1,7 +1,6 @@
 """Reads rows from a file or a data set, one at a time. An unreadable row has a `problem`."""
 
 import importlib.util
-import json
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -11,47 +10,21 @@ from typing import Any, TextIO
 from pydantic_core import to_jsonable_python
 
 from decoding.protocol import LabError, in_brief
-from decoding_lab.bulk.rows import Row, is_setting, prompt_field
-from decoding_lab.bulk.tables import read_table
+from decoding_lab.bulk.delimited import is_table, read_delimited
+from decoding_lab.bulk.json_rows import read_json, read_json_lines
+from decoding_lab.bulk.rows import BYTE_ORDER_MARK, Row, is_setting, plain_name, prompt_field
 
-ENDINGS = (".txt", ".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
-
-
-def _json_row(place: str, value: Any, column: str | None) -> Row:
-    if isinstance(value, str):
-        return Row(place, {column or "prompt": value})
-    if not isinstance(value, dict):
-        return Row(place, {"line": value}, 'The row is not an object, like {"prompt": "Why?"}.')
-    return Row(place, value)
+TEXT_ENDINGS = (".txt", ".jsonl", ".ndjson", ".json", ".csv", ".tsv")
+ENDINGS = (*TEXT_ENDINGS, ".xlsx", ".parquet")
+SAVED_DATASET_FILES = ("state.json", "dataset_dict.json")  # one split, or several
 
 
 def _lines(file: TextIO) -> Iterator[tuple[str, str]]:
+    file.seek(0)
     for number, line in enumerate(file, 1):
         # Files that were joined together have a byte-order mark at each seam.
-        if line := line.removeprefix("\ufeff").strip():
+        if line := line.removeprefix(BYTE_ORDER_MARK).strip():
             yield f"line {number}", line
-
-
-def _read_jsonl(file: TextIO, column: str | None) -> Iterator[Row]:
-    for place, line in _lines(file):
-        try:
-            yield _json_row(place, json.loads(line), column)
-        except (ValueError, RecursionError) as error:
-            reason = getattr(error, "msg", error)
-            yield Row(place, {"line": line}, f"The row is not valid JSON ({reason}).")
-
-
-def _read_json(file: TextIO, column: str | None) -> Iterator[Row]:
-    try:
-        content = json.load(file)
-    except (ValueError, RecursionError) as error:
-        hint = " If it has an object a line, name it .jsonl." if "Extra data" in str(error) else ""
-        raise LabError(f"{file.name} is not valid JSON: {error}.{hint}") from None
-    if isinstance(content, dict) and not prompt_field(content, column):
-        lists = [value for value in content.values() if isinstance(value, list)]
-        content = lists[0] if len(lists) == 1 else content  # as in {"data": [...]}
-    for number, value in enumerate(content if isinstance(content, list) else [content], 1):
-        yield _json_row(f"item {number}", value, column)
 
 
 def _typed_rows(rows: Iterable[dict[str, Any]]) -> Iterator[Row]:
@@ -77,59 +50,95 @@ def _read_parquet(path: Path) -> Iterator[Row]:
         raise LabError(f"{path} is not a sound Parquet file: {error}") from None
 
 
-def _read_file(path: Path, column: str | None) -> Iterator[Row]:
+def _read_text(path: Path, column: str | None, encoding: str | None) -> Iterator[Row]:
     ending = path.suffix.lower()
-    if ending not in ENDINGS:
-        raise LabError(
-            f"{path} must end in one of {', '.join(ENDINGS)}, which says how to read it."
-        )
-    if ending == ".parquet":
-        yield from _read_parquet(path)
-        return
-    is_table = ending in (".csv", ".tsv")
-    with path.open(encoding="utf-8-sig", newline="" if is_table else None) as file:
+    with path.open(encoding=encoding or "utf-8", newline="") as file:
         if "\0" in file.readline(200):
             raise UnicodeError
-        file.seek(0)
-        if is_table:
-            yield from read_table(file, "," if ending == ".csv" else "\t", column)
+        if ending in (".csv", ".tsv") or (ending == ".txt" and is_table(file, column)):
+            yield from read_delimited(file, "," if ending == ".csv" else "\t", column)
         elif ending == ".txt":
             yield from (Row(place, {"prompt": line}) for place, line in _lines(file))
+        elif ending == ".json":
+            file.seek(0)
+            yield from read_json(file, column)
         else:
-            yield from (_read_json if ending == ".json" else _read_jsonl)(file, column)
+            yield from read_json_lines(_lines(file), column)
 
 
-def _numbered(rows: Iterable[Row]) -> Iterator[Row]:
-    return (replace(row, index=index) for index, row in enumerate(rows))
+def _checked(rows: Iterable[Row], column: str | None) -> Iterator[Row]:
+    """Numbers the rows. Only under the name `turns` does a list of texts mean a conversation."""
+    for index, row in enumerate(rows):
+        name = prompt_field(row.fields, column) or ""
+        texts = row.fields.get(name)
+        has_several = isinstance(texts, list) and len(texts) > 1 and isinstance(texts[0], str)
+        if has_several and plain_name(name) != "turns":
+            problem = (
+                f"The list in {name[:40]!r} has two readings: several prompts, or the turns of a "
+                "conversation. Give each prompt its own row, or name the list turns."
+            )
+            row = replace(row, problem=problem)
+        yield replace(row, index=index)
 
 
 @contextmanager
-def reading(path: Path) -> Iterator[None]:
+def reading(path: Path, encoding: str | None = None) -> Iterator[None]:
     try:
         yield
     except OSError as error:
         raise LabError(f"Cannot read {path}: {error.strerror or error}.") from None
     except UnicodeError:
-        raise LabError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+        raise LabError(
+            f"{path} is not {encoding or 'UTF-8'} text. Name its encoding with --encoding, such as "
+            'cp1252, gb18030 or utf-16, or save it as UTF-8: in Excel, choose "CSV UTF-8".'
+        ) from None
 
 
-def read_file(path: Path, column: str | None = None) -> Iterator[Row]:
-    with reading(path):
-        yield from _numbered(_read_file(path, column))
+def read_file(
+    path: Path, column: str | None, encoding: str | None, sheet: str | None
+) -> Iterator[Row]:
+    if (ending := path.suffix.lower()) not in ENDINGS:
+        raise LabError(
+            f"{path} must end in one of {', '.join(ENDINGS)}, which says how to read it."
+        )
+    with reading(path, encoding):
+        if ending == ".xlsx":
+            from decoding_lab.bulk.workbook import read_workbook  # slow to import
+
+            rows = read_workbook(path, sheet, column)
+        else:
+            rows = (
+                _read_parquet(path) if ending == ".parquet" else _read_text(path, column, encoding)
+            )
+        yield from _checked(rows, column)
 
 
-def read_dataset(name: str, config: str | None, split: str | None) -> Iterator[Row]:
-    if not importlib.util.find_spec("datasets"):
-        raise LabError("--dataset needs the datasets extra: pip install '.[datasets]'.")
+def _load_dataset(name: str, config: str | None, split: str | None) -> Any:
     import datasets
 
+    if not any(Path(name, file).is_file() for file in SAVED_DATASET_FILES):
+        return datasets.load_dataset(name, config, split=split)
+    if config:
+        raise LookupError("a folder from save_to_disk has no configurations")
+    data = datasets.load_from_disk(name)
+    splits = data if isinstance(data, datasets.DatasetDict) else {str(data.split): data}
+    if split and split not in splits:
+        raise LookupError(f"it has no split {split}")
+    return splits[split] if split else data
+
+
+def read_dataset(
+    name: str, config: str | None, split: str | None, column: str | None
+) -> Iterator[Row]:
+    if not importlib.util.find_spec("datasets"):
+        raise LabError("A data set needs the datasets extra: pip install '.[datasets]'.")
     try:
-        data = datasets.load_dataset(name, config, split=split)
+        data = _load_dataset(name, config, split)
     except Exception as error:
         detail = in_brief(error.__cause__ or error)
         raise LabError(f"Could not load the data set {name}: {detail}") from None
-    if isinstance(data, datasets.DatasetDict):
+    if isinstance(data, dict):
         if len(data) > 1:
             raise LabError(f"{name} has the splits {', '.join(data)}. Choose with --dataset_split.")
         (data,) = data.values()
-    return _numbered(_typed_rows(data))
+    return _checked(_typed_rows(data), column)

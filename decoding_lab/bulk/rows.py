@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import islice
 from typing import Any
 
 from decoding.protocol import LabError
@@ -11,6 +12,7 @@ from decoding_lab.request import Request
 # Where the prompt is, unless `column` says otherwise: the first of these that a row has.
 PROMPT_FIELDS = ("prompt", "instruction", "question", "text", "messages", "turns")
 ID_FIELDS = ("id", "question_id")
+BYTE_ORDER_MARK = "\ufeff"
 
 
 @dataclass(frozen=True)
@@ -19,6 +21,7 @@ class Row:
     fields: dict[str, Any]
     problem: str | None = None
     index: int = 0  # among all the rows of the input
+    notes: tuple[str, ...] = ()  # about the file: what was passed over on the way to this row
 
     def texts(self, source: object, column: str | None = None, first: bool = False) -> list[str]:
         """The prompt, or its turns, for a command that cannot go on past a bad row."""
@@ -51,6 +54,12 @@ def prompt_field(fields: Mapping[str, Any], column: str | None) -> str | None:
     if messages and fields[messages] and not fields[found[0]]:  # a table may have both columns
         return messages
     return found[0] if found else None
+
+
+def no_prompt_field(source: str, column: str | None, names: Iterable[str]) -> LabError:
+    missing = f"no field {column!r}" if column else "no obvious prompt field"
+    offered = ", ".join(repr(name[:40]) for name in islice(names, 20))
+    return LabError(f"{source} has {missing}. Name one with --column, of: {offered}.")
 
 
 def is_setting(name: str) -> bool:

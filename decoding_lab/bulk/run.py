@@ -14,10 +14,11 @@ from decoding_lab.bulk.answering import Step, Steps
 from decoding_lab.bulk.journal import Journal
 from decoding_lab.bulk.predictions import Predictions, files_of, is_replaceable
 from decoding_lab.bulk.questions import Questions
-from decoding_lab.bulk.rows import ID_FIELDS, Row, plain_name
+from decoding_lab.bulk.rows import ID_FIELDS, Row, is_setting, plain_name
 from decoding_lab.bulk.source import Source, survey
 from decoding_lab.bulk.tally import Tally
 from decoding_lab.model_settings import LOCAL_FLAGS, ModelSettings
+from decoding_lab.presets import SHARED_NAMES
 from decoding_lab.seeds import draw_seed
 from decoding_lab.settings import Settings
 from decoding_lab.validation import parse
@@ -47,13 +48,17 @@ class BulkRun:
         self.survey = survey(source)
         self.tally = Tally(self.survey.count)
         self._journal = Journal(output.with_name(f"{output.name}.resume"))
+        settings = parse(Settings, shared)
+        over_preset = set() if settings.preset == "lab" else {*SHARED_NAMES} & shared.keys()
         # Defaults are left out, so that a later release's new settings do not bar a resume.
         self._identity = {
             "the input": self.survey.digest,
             **source.model_dump(
                 include={"column", "num_ctx", "max_seq_length"}, exclude_defaults=True
             ),
-            **parse(Settings, shared).model_dump(mode="json", exclude_defaults=True),
+            **settings.model_dump(mode="json", exclude_defaults=True),
+            # Under another preset, even a default that is typed makes a difference.
+            **settings.model_dump(mode="json", include=over_preset),
             **flags.model_dump(exclude=LOCAL_FLAGS, exclude_defaults=True),
         }
         try:
@@ -101,7 +106,8 @@ class BulkRun:
             journal.begin(self._identity, questions.shared["seed"])
         with ExitStack() as stack:
             stack.enter_context(closing(journal))
-            predictions = Predictions(self.output, self._shared, self._other_columns())
+            own = dict.fromkeys(map(plain_name, filter(is_setting, self.survey.columns)))
+            predictions = Predictions(self.output, self._shared, self._other_columns(), list(own))
             stack.enter_context(closing(predictions))
             first, done = questions.source.start_idx, set(journal.offsets)
             tally.begin(resumed=len(done))

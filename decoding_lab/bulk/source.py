@@ -6,22 +6,35 @@ from dataclasses import dataclass
 from hashlib import blake2b
 from itertools import islice
 from pathlib import Path
-from typing import Self
+from typing import Annotated, Self
 
-from pydantic import Field, model_validator
+from cyclopts import Parameter
+from pydantic import AfterValidator, Field, model_validator
 
 from decoding.protocol import LabError
-from decoding_lab.bulk.readers import read_dataset, read_file
-from decoding_lab.bulk.rows import PROMPT_FIELDS, Row, find_field, prompt_field
+from decoding_lab.bulk.readers import TEXT_ENDINGS, read_dataset, read_file
+from decoding_lab.bulk.rows import PROMPT_FIELDS, Row, find_field, no_prompt_field, prompt_field
 from decoding_lab.validation import Definitions
 
 MOST_COLUMNS = 1000
 
 
+def text_encoding(name: str | None) -> str | None:
+    try:
+        "a".encode(name or "utf-8")
+    except (LookupError, ValueError):
+        raise ValueError("Input should be Python's name for an encoding, such as cp1252") from None
+    return name
+
+
 class Source(Definitions):
-    data_file: Path | None = Field(
-        None, description="Prompts as .txt, .jsonl, .json, .csv, .tsv or .parquet."
+    data_file: Annotated[Path | None, Parameter(alias="--sample-input-file")] = Field(
+        None, description="Prompts as .txt, .jsonl, .json, .csv, .tsv, .xlsx or .parquet."
     )
+    encoding: Annotated[str | None, AfterValidator(text_encoding)] = Field(
+        None, description="A text file's encoding, such as cp1252 or utf-16. By default, UTF-8."
+    )
+    sheet: str | None = Field(None, description="The sheet to read, of a workbook with several.")
     dataset: str | None = Field(None, description="A Hugging Face data set, or a folder of one.")
     dataset_config: str | None = Field(None, description="The data set's configuration.")
     dataset_split: str | None = Field(None, description="The data set's split.")
@@ -45,7 +58,12 @@ class Source(Definitions):
     def _agree(self) -> Self:
         if self.data_file and self.dataset:
             raise ValueError("Give data_file or dataset, not both.")
-        if not self.dataset and (self.dataset_config or self.dataset_split):
+        ending = self.data_file.suffix.lower() if self.data_file else None
+        if self.encoding and ending not in TEXT_ENDINGS:
+            raise ValueError("encoding is only for a data_file of text. Leave it out.")
+        if self.sheet and ending != ".xlsx":
+            raise ValueError("sheet is only for an .xlsx data_file. Leave it out.")
+        if self._is_file and (self.dataset_config or self.dataset_split):
             raise ValueError("dataset_config and dataset_split need a dataset.")
         if self.end_idx is not None and self.end_idx <= self.start_idx:
             raise ValueError("end_idx must be above start_idx.")
@@ -54,14 +72,18 @@ class Source(Definitions):
         return self
 
     @property
+    def _is_file(self) -> bool:
+        return not (self.dataset or (self.data_file and self.data_file.is_dir()))
+
+    @property
     def name(self) -> str:
         return str(self.data_file or self.dataset or "")
 
     def rows(self) -> Iterator[Row]:
-        if self.data_file:
-            rows = read_file(self.data_file, self.column)
+        if self._is_file:
+            rows = read_file(Path(self.name), self.column, self.encoding, self.sheet)
         else:
-            rows = read_dataset(self.name, self.dataset_config, self.dataset_split)
+            rows = read_dataset(self.name, self.dataset_config, self.dataset_split, self.column)
         return islice(islice(rows, self.start_idx, self.end_idx), self.max_rows)
 
 
@@ -71,13 +93,16 @@ class Survey:
     digest: str
     columns: list[str]
     first: Row
+    notes: list[str]  # about what in the input is not run
 
 
 def survey(source: Source) -> Survey:
     """Reads all the rows once, so that a file that is wrong as a whole fails at once."""
     count, digest, first, has_prompts = 0, blake2b(digest_size=16), None, False
     columns: dict[str, None] = {}
+    notes: dict[str, None] = {}
     for row in source.rows():
+        notes |= dict.fromkeys(row.notes)
         count, first = count + 1, first or row
         digest.update(json.dumps([row.index, row.fields]).encode())
         if not row.problem:
@@ -91,9 +116,7 @@ def survey(source: Source) -> Survey:
     if not columns and first.problem:
         raise LabError(f"{source.name} has no readable row. At {first.place}: {first.problem}")
     if not has_prompts:
-        missing = f"no field {source.column!r}" if source.column else "no obvious prompt field"
-        names = ", ".join(repr(name[:40]) for name in islice(columns, 20))
-        raise LabError(f"{source.name} has {missing}. Name one with --column, of: {names}.")
+        raise no_prompt_field(source.name, source.column, columns)
     if source.num_ctx and not find_field(columns, "ctxs"):
         raise LabError(f"num_ctx needs passages in a field ctxs, and {source.name} has none.")
-    return Survey(count, digest.hexdigest(), list(columns), first)
+    return Survey(count, digest.hexdigest(), list(columns), first, list(notes))

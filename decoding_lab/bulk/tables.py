@@ -1,52 +1,25 @@
-"""CSV and TSV, as spreadsheets and people save them."""
+"""The rows below a table's header, whether they come from text or from a workbook."""
 
-import csv
 import json
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from itertools import islice, zip_longest
-from typing import Any, TextIO
+from dataclasses import replace
+from itertools import zip_longest
+from typing import Any
 
 from decoding.protocol import LabError
-from decoding_lab.bulk.rows import PROMPT_FIELDS, Row, is_setting, plain_name
-from decoding_lab.settings import LONGEST_TEXT, STRING_LISTS, Settings
+from decoding_lab.bulk.header import Header, filled, is_name
+from decoding_lab.bulk.rows import BYTE_ORDER_MARK, PROMPT_FIELDS, Row, is_setting, plain_name
+from decoding_lab.settings import STRING_LISTS, Settings
 
-DELIMITERS = ",;\t|"
-HEADER_SEARCH = 20  # rows
 JSON_CELLS = ("messages", "turns", "ctxs", *STRING_LISTS)
 FRACTIONS = {name for name, field in Settings.model_fields.items() if field.annotation is float}
 DECIMAL_COMMA = re.compile(r"\s*-?\d+,\d+\s*")  # no such setting reaches a thousand
 
-
-def _filled(cells: Sequence[str]) -> int:
-    return sum(bool(cell.strip()) for cell in cells)
-
-
-def _find_header(file: TextIO, delimiters: str, column: str | None) -> tuple[str, int]:
-    """The delimiter, and how many rows lie above the header, such as a title.
-
-    The header is a row that names a prompt column, and is wider than any above it or follows
-    an empty one.
-    """
-    wanted = {plain_name(column)} if column else set(PROMPT_FIELDS)
-    candidates = []
-    for preference, delimiter in enumerate(delimiters):
-        file.seek(0)
-        widest, follows_gap = 0, False
-        with suppress(csv.Error):
-            for above, cells in enumerate(
-                islice(csv.reader(file, delimiter=delimiter), HEADER_SEARCH)
-            ):
-                names_prompt = any(plain_name(cell) in wanted for cell in cells)
-                if _filled(cells) > widest or (names_prompt and (widest == 1 or follows_gap)):
-                    candidates.append((names_prompt, _filled(cells), -preference, -above))
-                    if names_prompt and _filled(cells) > 1:
-                        break
-                widest, follows_gap = max(widest, _filled(cells)), not _filled(cells)
-    _, _, preference, above = max(candidates, default=(0, 0, 0, 0))
-    return delimiters[-preference], -above
+# A row's place, and its cells or else what is wrong with it.
+Cells = tuple[str, list[str] | str]
 
 
 def _value(name: str, cell: str) -> Any:
@@ -61,49 +34,67 @@ def _value(name: str, cell: str) -> Any:
     return cell
 
 
-def _row(place: str, names: list[str], cells: list[str], delimiter: str) -> Row:
-    if len(names) == 1:  # with one column, a delimiter can only be part of the text
+def _fields(names: Sequence[str], cells: Sequence[str]) -> dict[str, Any]:
+    return {
+        name or f"column {number}": _value(name, cell.replace("\r\n", "\n"))
+        for number, (name, cell) in enumerate(zip_longest(names, cells, fillvalue=""), 1)
+        if cell.strip() or (name and not is_setting(name))
+    }
+
+
+def _plain_names(cells: Iterable[str]) -> list[str]:
+    return list(filter(None, (plain_name(cell.lstrip(BYTE_ORDER_MARK)) for cell in cells)))
+
+
+def _repeats_header(where: str, names: list[str], cells: list[str]) -> bool:
+    """Files that were joined have a header at each seam, and often a byte-order mark."""
+    is_seam, found = cells[0].startswith(BYTE_ORDER_MARK), _plain_names(cells)
+    if found == names:
+        if is_seam or len(names) > 1 or names[0] in PROMPT_FIELDS:
+            return True
+        raise LabError(
+            f"{where} has two readings: a second header, or a prompt that equals the first row. "
+            "Remove it, or begin the file with the header `prompt`."
+        )
+    is_header = is_seam and all(map(is_name, found)) and not set(PROMPT_FIELDS).isdisjoint(found)
+    if is_header or sorted(found) == sorted(names):
+        raise LabError(f"{where} begins a table with other columns. Give each table its own file.")
+    return False
+
+
+def table_rows(source: str, header: Header, below: Iterable[Cells]) -> Iterator[Row]:
+    names, notes = _plain_names(header.cells), []
+    if repeated := [name for name, count in Counter(names).items() if count > 1]:
+        raise LabError(f"{source} has two columns named {repeated[0]}. Rename one.")
+    if title := [text for text in header.title if not text.startswith("sep=")]:
+        quoted = ", ".join(repr(text[:40]) for text in title)
+        notes.append(f"What stands above the header is taken for a title, and not run: {quoted}.")
+    if len(names) == 1 and " " in (only := "".join(header.names)):
+        notes.append(f"{only!r} is taken for the header, and not run.")
+    for place, cells in below:
+        if isinstance(cells, str):
+            row = Row(place, {}, cells)
+        elif not _plain_names(cells):
+            continue
+        elif _repeats_header(f"{source}, {place},", names, cells):
+            notes.append("A row that repeats the header is not run.")
+            continue
+        else:
+            row = _row(place, header, [cells[0].lstrip(BYTE_ORDER_MARK), *cells[1:]])
+        yield replace(row, notes=tuple(notes))
+        notes = []
+
+
+def _row(place: str, header: Header, cells: list[str]) -> Row:
+    names, delimiter = header.names, header.delimiter
+    if delimiter and len(names) == 1:  # with one column, a delimiter can only be part of the text
         while not cells[-1]:
             cells.pop()
         cells = [delimiter.join(cells)]
-    if _filled(cells[len(names) :]):
+    if delimiter and filled(cells[len(names) :]):
         problem = (
             f"The row has {len(cells)} cells, and the header {len(names)}. "
             f"Put quotes around a cell that holds {delimiter!r}."
         )
         return Row(place, {"line": delimiter.join(cells)}, problem)
-    fields = {}
-    for number, (name, cell) in enumerate(zip_longest(names, cells[: len(names)], fillvalue=""), 1):
-        if cell.strip() or (name and not is_setting(name)):
-            fields[name or f"column {number}"] = _value(name, cell.replace("\r\n", "\n"))
-    return Row(place, fields)
-
-
-def read_table(file: TextIO, usual_delimiter: str, column: str | None) -> Iterator[Row]:
-    csv.field_size_limit(4 * LONGEST_TEXT)
-    delimiter, above = _find_header(file, usual_delimiter + DELIMITERS, column)
-    file.seek(0)
-    reader = csv.reader(file, delimiter=delimiter)
-    header = next(islice(reader, above, None), [])
-    names = [name.strip() for name in header]
-    is_spaced = len(header) > 1 and all(name.startswith(" ") for name in header[1:])
-    if repeated := [
-        name for name, count in Counter(map(plain_name, names)).items() if name and count > 1
-    ]:
-        raise LabError(f"{file.name} has two columns named {repeated[0]}. Rename one.")
-    skipped = reader.line_num
-    reader = csv.reader(file, delimiter=delimiter, strict=True, skipinitialspace=is_spaced)
-    while True:
-        first = skipped + reader.line_num + 1
-        try:
-            cells = next(reader, None)
-        except csv.Error as error:
-            problem = f'A quote is out of place ({error}). Inside quotes, write one as "".'
-            if skipped + reader.line_num > first:  # it may have swallowed other rows
-                raise LabError(f"{file.name}, line {first}: {problem}") from None
-            yield Row(f"line {first}", {}, problem)
-            continue
-        if cells is None:
-            return
-        if _filled(cells) and [cell.strip() for cell in cells] != names:
-            yield _row(f"line {first}", names, cells, delimiter)
+    return Row(place, _fields(names, cells))

@@ -1,5 +1,6 @@
 """The `decoding-lab` command."""
 
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -10,6 +11,7 @@ import pydantic
 from decoding.protocol import LabError
 from decoding_lab.cli.bench import bench
 from decoding_lab.cli.chat import chat
+from decoding_lab.cli.check import check
 from decoding_lab.cli.compare import compare
 from decoding_lab.cli.evaluate import evaluate
 from decoding_lab.cli.generate import generate
@@ -28,7 +30,7 @@ app = cyclopts.App(
 )
 app.command(serve, config=cyclopts.config.Env("DECODING_LAB_", command=False, show=False))
 app.command(evaluate)
-for command in (generate, compare, chat, bench):
+for command in (generate, compare, chat, check, bench):
     app.command(command)
 
 
@@ -53,4 +55,6 @@ def run(arguments: Sequence[str]) -> int:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a Windows pipe may lack the answer's letters
+        sys.stdout.reconfigure(errors="backslashreplace")
     sys.exit(run(sys.argv[1:]))

@@ -9,7 +9,15 @@ from typing import Any
 from decoding.protocol import LabError
 from decoding_lab.bench import contenders
 from decoding_lab.bench.prompts import OWN_PROMPTS, read_prompts
-from decoding_lab.cli.flags import Count, ModelFlags, RequestFlags, Switch, given, load_built_in
+from decoding_lab.cli.flags import (
+    Count,
+    ModelFlags,
+    RequestFlags,
+    Switch,
+    checked_rows,
+    given,
+    load_built_in,
+)
 from decoding_lab.cli.outputs import check_output, writing
 from decoding_lab.cli.terminal import say
 from decoding_lab.settings import Settings, group_of
@@ -21,7 +29,7 @@ DEFAULTS = {"max_new_tokens": 64, "seed": 0}
 GUIDANCE = {"guidance_scale": 1.5, "negative_prompt": "Give a vague and unhelpful answer."}
 NOT_FOR_PEERS = (
     "stop", "logit_bias", "presence_penalty", "frequency_penalty", "prefix_token_ids", "lora_scale",
-    "top_n_sigma", "mirostat_tau", "xtc_probability", "dry_multiplier",
+    "top_n_sigma", "mirostat_tau", "xtc_probability", "dry_multiplier", "prefix_text",
 )  # fmt: skip
 
 
@@ -35,6 +43,7 @@ def _names(flag: str, text: str, known: Collection[str] | None = None) -> list[s
 def bench(
     *,
     data_file: Path | None = None,
+    encoding: str | None = None,
     per_category: Count = 2,
     repeats: Count = 1,
     modes: str = MODES,
@@ -56,6 +65,7 @@ def bench(
     Args:
         data_file: A JSONL file with a prompt (or turns) and a category in each row. By default,
             four prompts of our own.
+        encoding: The file's encoding. By default, UTF-8.
         per_category: How many prompts to take from each category.
         repeats: How often to run each prompt.
         modes: What to time beside plain, or none.
@@ -100,7 +110,10 @@ def bench(
         raise LabError("--gguf needs llama.cpp. Install it with `pip install llama-cpp-python`.")
     check_output("output", output, [".json"], overwrite)
     check_output("output", plot := output.with_suffix(".png"), [".png"], overwrite)
-    prompts = read_prompts(data_file or OWN_PROMPTS, per_category)
+    data_file = data_file or OWN_PROMPTS
+    prompts = read_prompts(
+        checked_rows(data_file=data_file, encoding=encoding), data_file, per_category
+    )
     lab = load_built_in(model, [{**shared, "prompt": max((p.text for p in prompts), key=len)}])
 
     # These import torch and matplotlib, which `--help` should not wait for.

@@ -15,7 +15,7 @@ from decoding_lab.bulk.answering import Step, answer_rows
 from decoding_lab.bulk.cluster import Cluster
 from decoding_lab.bulk.run import RESUMING, Answerer, BulkRun
 from decoding_lab.bulk.source import Source
-from decoding_lab.cli.flags import load
+from decoding_lab.cli.flags import load, report_notes
 from decoding_lab.cli.terminal import say
 from decoding_lab.lab import backend_of, built_in
 from decoding_lab.model_settings import ModelSettings
@@ -62,6 +62,7 @@ def answer_source(
     if ray_workers and not ray_address:
         raise LabError("--ray_workers needs --ray_address.")
     run, lab = BulkRun(source, shared, flags, output, overwrite), None
+    report_notes(source, run.survey)
     with ExitStack() as stack:
         if ray_address:
             answer: Answerer = stack.enter_context(

@@ -6,10 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from decoding.protocol import LabError
-from decoding_lab.bulk.readers import read_file
 from decoding_lab.bulk.rows import find_field
 from decoding_lab.chat import fit_history
-from decoding_lab.cli.flags import Count, ModelFlags, RequestFlags, given, load
+from decoding_lab.cli.flags import Count, ModelFlags, RequestFlags, checked_rows, given, load
 from decoding_lab.cli.terminal import (
     inert,
     interruptible,
@@ -66,18 +65,17 @@ class Conversation:
         return None
 
 
-def _questions(data_file: Path, max_turns: int | None) -> list[str]:
+def _questions(data_file: Path, encoding: str | None, max_turns: int | None) -> list[str]:
     questions = []
-    for row in read_file(data_file):
+    for row in checked_rows(data_file=data_file, encoding=encoding):
         questions += row.texts(data_file, find_field(row.fields, "turns"))
-    if not questions:
-        raise LabError(f"{data_file} has no turns.")
     return questions[:max_turns]
 
 
 def chat(
     *,
     data_file: Path | None = None,
+    encoding: str | None = None,
     max_turns: Count | None = None,
     settings: RequestFlags = None,
     model: ModelFlags = None,
@@ -86,11 +84,12 @@ def chat(
 
     Args:
         data_file: Play the turns of an MT-Bench file as one conversation.
+        encoding: The file's encoding. By default, UTF-8.
         max_turns: Play only the first turns of the file.
     """
-    if max_turns and not data_file:
-        raise LabError("--max_turns needs --data_file.")
-    shared, questions = given(settings), data_file and _questions(data_file, max_turns)
+    if (max_turns or encoding) and not data_file:
+        raise LabError(f"--{'max_turns' if max_turns else 'encoding'} needs --data_file.")
+    shared, questions = given(settings), data_file and _questions(data_file, encoding, max_turns)
     greeting = [{"role": "user", "content": "?"}]
     conversation = Conversation(load(model, [{**shared, "messages": greeting}]), shared)
     if questions:

@@ -9,8 +9,9 @@ import cyclopts
 
 from decoding.protocol import LabError
 from decoding_lab.bulk.readers import reading
-from decoding_lab.bulk.source import Source, survey
-from decoding_lab.cli.flags import Count, ModelFlags, Switch, load_built_in
+from decoding_lab.bulk.rows import BYTE_ORDER_MARK
+from decoding_lab.bulk.source import text_encoding
+from decoding_lab.cli.flags import Count, ModelFlags, Switch, checked_rows, load_built_in
 from decoding_lab.cli.outputs import check_output, writing
 from decoding_lab.cli.terminal import print_json, progress_bar, say
 from decoding_lab.lab import built_in
@@ -37,6 +38,7 @@ def lambada(
     data_file: Path,
     guidance_scale: list[float] | None = None,
     column: str | None = None,
+    encoding: str | None = None,
     max_rows: Count | None = None,
     json: Switch = False,
     model: ModelFlags = None,
@@ -49,15 +51,15 @@ def lambada(
         data_file: Passages, in any format that generate reads.
         guidance_scale: 1 by default. Give it several times to score each; they share the work.
         column: The passages' field.
+        encoding: The file's encoding. By default, UTF-8.
         max_rows: Score only the first rows.
         json: Print the result as JSON.
     """
     from decoding_lab.evals.lambada import passages, score
 
     scales = [parse(Settings, {"guidance_scale": s}).guidance_scale for s in guidance_scale or [1]]
-    source = parse(Source, {"data_file": data_file, "column": column, "max_rows": max_rows})
-    survey(source)
-    texts = passages(source.rows(), source.name, column)
+    rows = checked_rows(data_file=data_file, column=column, encoding=encoding, max_rows=max_rows)
+    texts = passages(rows, str(data_file), column)
     flags = _without_draft(model)
     if flags.dtype == "auto" and not (flags.load_in_4bit or flags.load_in_8bit):
         flags = flags.model_copy(update={"dtype": "float32"})
@@ -80,9 +82,13 @@ def lambada(
         )
 
 
-def _read_text(path: Path) -> str:
-    with reading(path):
-        return path.read_text(encoding="utf-8-sig")
+def _read_text(path: Path, encoding: str | None = None) -> str:
+    try:
+        text_encoding(encoding)
+    except ValueError as error:
+        raise LabError(f"encoding cannot be {encoding!r}: {error}.") from None
+    with reading(path, encoding):
+        return path.read_text(encoding or "utf-8").removeprefix(BYTE_ORDER_MARK)
 
 
 def _earlier_result(path: Path) -> dict[str, Any]:
@@ -99,6 +105,7 @@ def _earlier_result(path: Path) -> dict[str, Any]:
 def perplexity(
     *,
     data_file: Path,
+    encoding: str | None = None,
     max_tokens: Count | None = None,
     recompute: Count | None = None,
     plot: Path | None = None,
@@ -110,7 +117,8 @@ def perplexity(
     """Stream a text under the cache policy that the model flags set, and plot loss by position.
 
     Args:
-        data_file: A UTF-8 text file.
+        data_file: A text file.
+        encoding: The file's encoding. By default, UTF-8.
         max_tokens: Read only the first tokens.
         recompute: With a window, also score this many windows afresh, to compare.
         plot: Where the plot goes. By default perplexity.png, numbered if that exists.
@@ -118,7 +126,7 @@ def perplexity(
         overwrite: Replace an existing plot.
         json: Print the result as JSON.
     """
-    text, earlier = _read_text(data_file), list(map(_earlier_result, beside or []))
+    text, earlier = _read_text(data_file, encoding), list(map(_earlier_result, beside or []))
     names = (Path(f"perplexity{f'-{n}' if n > 1 else ''}.png") for n in count(1))
     plot = plot or next(name for name in names if overwrite or not name.exists())
     check_output("plot", plot, [".png", ".svg", ".pdf"], overwrite)

@@ -1,13 +1,14 @@
 """The settings as command-line flags, and the loading that they ask for."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Annotated, Any, TypedDict
 
 from cyclopts import Parameter, validators
 from pydantic.fields import FieldInfo
 
 from decoding.protocol import LabError
-from decoding_lab.bulk.source import Source
+from decoding_lab.bulk.rows import Row
+from decoding_lab.bulk.source import Source, Survey, survey
 from decoding_lab.cli.terminal import say
 from decoding_lab.figures import model_line
 from decoding_lab.lab import Lab, backend_of, load_lab, prepare
@@ -16,12 +17,14 @@ from decoding_lab.model_settings import ModelSettings
 from decoding_lab.settings import STRING_LISTS, Settings
 from decoding_lab.validation import parse
 
+MOST_NOTES = 20
 _FreeText = Annotated[str, Parameter(allow_leading_hyphen=True)]
 _Json = Annotated[str, Parameter(metavar="JSON")]
 _Strings = Annotated[list[str], Parameter(json_list=False, allow_leading_hyphen=True)]
 _SPELLINGS: dict[str, Any] = {
     "system_prompt": _FreeText,
     "negative_prompt": _FreeText,
+    "max_new_tokens": Annotated[int, Parameter(alias="--max-tokens")],
     "prefix_text": _FreeText,
     "chat_template_kwargs": _Json,
     "prefix_token_ids": _Json,
@@ -50,6 +53,18 @@ RequestFlags = Annotated[_Typed | None, Parameter(name="*", group="Request")]
 def given(flags: Mapping[str, Any] | None) -> dict[str, Any]:
     """The request settings that were typed, once they are known to be valid."""
     return parse(Settings, flags or {}).model_dump(exclude_unset=True)
+
+
+def report_notes(source: Source, found: Survey) -> None:
+    for note in found.notes[:MOST_NOTES]:
+        say(f"Warning: {source.name}: {note}")
+
+
+def checked_rows(**options: Any) -> Iterator[Row]:
+    """The rows of a file, for a command that takes only some of the flags for one."""
+    source = parse(Source, options)
+    report_notes(source, survey(source))
+    return source.rows()
 
 
 def load(flags: ModelSettings | None, requests: Sequence[Mapping[str, Any]] = ()) -> Lab:

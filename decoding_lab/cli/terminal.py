@@ -68,8 +68,13 @@ def report_problems(record: Record, label: str = "") -> None:
 
 def print_stream(stream: Iterable[Record]) -> Record:
     """Print an answer as it grows. Into a pipe or file, its text goes unchanged."""
-    shown = 0
+    shown = thought = 0
     for record in stream:
+        if thinking := record.get("reasoning_content", "")[
+            thought:
+        ]:  # a server's, no part of the text
+            thought += len(thinking)
+            print(inert(thinking), end="", file=sys.stderr, flush=True)
         piece = record["text"][shown:]
         shown += len(piece)
         print(inert(piece) if sys.stdout.isatty() else piece, end="", flush=True)

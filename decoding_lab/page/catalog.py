@@ -1,20 +1,23 @@
 """What the browser is told when the page opens, and after a model loads."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from decoding.protocol import LabError
 from decoding_lab.access import UPLOAD_BYTES
 from decoding_lab.bulk import predictions, readers
 from decoding_lab.comparison import COMPARISON_FORMAT, LARGEST_FILE_BYTES
 from decoding_lab.figures import model_line
 from decoding_lab.host import Host
-from decoding_lab.lab import backend_of
+from decoding_lab.lab import Lab, backend_of, built_in
 from decoding_lab.model_settings import LOCATIONS, ModelSettings
 from decoding_lab.page.answers import MOST_LANES, lane_defaults
 from decoding_lab.page.controls import PAGE_FLAGS, batch_controls, flag_controls, setting_controls
 from decoding_lab.page.loading import facts
+from decoding_lab.presets import preset_values
 from decoding_lab.request import Request
 from decoding_lab.settings import Settings
 
@@ -23,8 +26,20 @@ EXAMPLES = Path(__file__).with_name("examples.json")
 
 def _shown_flags(flags: ModelSettings) -> dict[str, Any]:
     shown = flags.model_dump(include=set(PAGE_FLAGS))
+    optional = (*LOCATIONS, "chat_template")
+    return {name: value or ("none" if name in optional else value) for name, value in shown.items()}
+
+
+def _presets(lab: Lab, fixed: Collection[str]) -> dict[str, dict[str, Any]]:
+    """What each preset gives to the settings that the operator has not `fixed`."""
+    is_built_in = backend_of(lab).setup.flags.is_built_in
+    stated = built_in(lab).setup.target.generation_config if is_built_in else {}
+    presets = {"neutral": preset_values("neutral", {}) | {"max_new_tokens": "to the end"}}
+    with suppress(LabError):  # a request that asks for this preset is told why not
+        presets["model"] = preset_values("model", stated)
     return {
-        name: value or ("none" if name in LOCATIONS else value) for name, value in shown.items()
+        preset: {name: value for name, value in values.items() if name not in fixed}
+        for preset, values in presets.items()
     }
 
 
@@ -54,6 +69,7 @@ def describe(host: Host, listed: Sequence[str] | None) -> dict[str, Any]:
             "defaults": defaults | lane_defaults(host),
             "plain_defaults": defaults,
             "chat_defaults": defaults | {"with_prompt": True},
+            "presets": _presets(lab, host.defaults),
             "examples": offered,
             "batch_controls": batch_controls(),
             "batch_endings": predictions.ENDINGS,

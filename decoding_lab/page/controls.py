@@ -7,11 +7,14 @@ from decoding_lab.bulk.source import Source
 from decoding_lab.model_settings import FLAG_NEEDS, LOCATIONS, ModelSettings
 from decoding_lab.settings import STRING_LISTS, TUNED_BY, Settings, group_of
 from decoding_lab.validation import Definitions
+from models.prompts import BUILT_IN_TEMPLATES
 
 # A control shows only under these conditions, which `static/catalog.js` tests, or where
 # the setting of that name is on.
 NEEDS = {
     "system_prompt": ["chat"],
+    "chat_template_kwargs": ["chat"],
+    "continue_final_message": ["messages"],  # which only a file can end with an answer
     **{name: ["sampling"] for name in ("top_k", "top_p", "min_p", "typical_p")},
     **{name: ["sampling"] for name in ("top_n_sigma", "mirostat_tau", "xtc_probability")},
     **{name: [switch] for switch, names in TUNED_BY.items() for name in names},
@@ -29,10 +32,14 @@ KINDS = {"boolean": "switch", "string": "text", "array": "wide", "object": "wide
 # The flags that the page may change. The hardware, the budgets and trust stay the operator's.
 CONTEXT_FLAGS = ("enable_streaming", "start_size", "recent_size", "use_ntk", "alpha", "cache_8bit")
 PAGE_FLAGS = (
-    *LOCATIONS, *CONTEXT_FLAGS, "dtype", "load_in_8bit", "load_in_4bit",
+    *LOCATIONS, *CONTEXT_FLAGS, "gguf_file", "chat_template",
+    "dtype", "load_in_8bit", "load_in_4bit",
     "draft_dtype", "draft_model_load_in_8bit", "draft_model_load_in_4bit",
 )  # fmt: skip
-BATCH_OPTIONS = ("column", "max_rows", "num_ctx", "max_seq_length")
+BATCH_OPTIONS = {
+    "encoding": "File", "sheet": "File", "column": "Rows", "max_rows": "Rows",
+    "num_ctx": "Passages", "max_seq_length": "Passages",
+}  # fmt: skip
 
 
 def _controls(group: type[Definitions]) -> dict[str, dict[str, Any]]:
@@ -60,10 +67,8 @@ def setting_controls() -> list[dict[str, Any]]:
 
 def batch_controls() -> list[dict[str, Any]]:
     controls = _controls(Source)
-    groups = ("Rows", "Rows", "Passages", "Passages")
     return [
-        {**controls[name], "group": group, "kind": "short"}
-        for name, group in zip(BATCH_OPTIONS, groups, strict=True)
+        {**controls[name], "group": group, "kind": "short"} for name, group in BATCH_OPTIONS.items()
     ]
 
 
@@ -79,5 +84,9 @@ def flag_controls(listed: Sequence[str] | None) -> list[dict[str, Any]]:
             others = {"base_model": [], "draft_base_model": ["auto", "none"]}.get(name, ["none"])
             control["kind"] = "wide"
             control["choices"] = None if listed is None else [*others, *listed]
+    controls["gguf_file"]["kind"] = controls["chat_template"]["kind"] = "wide"
+    if listed is not None:  # either could name any file
+        controls["chat_template"]["choices"] = ["none", *BUILT_IN_TEMPLATES]
+        del controls["gguf_file"]
     controls["draft_dtype"]["choices"].insert(0, "")
-    return [controls[name] for name in PAGE_FLAGS]
+    return [controls[name] for name in PAGE_FLAGS if name in controls]

@@ -18,6 +18,7 @@ from decoding_lab.page.channel import Updates, ticks
 from decoding_lab.page.controls import PAGE_FLAGS
 from decoding_lab.validation import parse
 from models import hub
+from models.prompts import BUILT_IN_TEMPLATES
 
 
 def locations(flags: ModelSettings) -> list[str]:
@@ -37,6 +38,10 @@ def chosen_flags(
     flags = parse(ModelSettings, {**fixed, **asked})
     if listed is not None and (unlisted := [n for n in locations(flags) if n not in listed]):
         raise LabError(f"{unlisted[0]} is not among the models that this server offers.")
+    offered = {"gguf_file": (), "chat_template": BUILT_IN_TEMPLATES} if listed is not None else {}
+    for name, choices in offered.items():
+        if getattr(flags, name) not in (None, getattr(operator, name), *choices):
+            raise LabError(f"That {name} is not among those that this server offers.")
     if not set(locations(flags)) <= set(locations(operator)):
         return flags.model_copy(update={"trust_remote_code": False})
     return flags
@@ -77,7 +82,8 @@ def facts(lab: Lab) -> list[tuple[str, str]]:
 def run_load(host: Host, flags: ModelSettings, load: bool) -> Updates:
     """Without `load`, only checks that the models exist, agree and fit."""
     stages = ["Reading the configurations"]
-    started, had = time.monotonic(), sum(map(hub.downloaded_bytes, locations(flags)))
+    repositories = {hub.split_gguf(location)[0] for location in locations(flags)}
+    started, had = time.monotonic(), sum(map(hub.downloaded_bytes, repositories))
 
     def work(stop: threading.Event) -> None:
         setup = host.check(flags)
@@ -88,7 +94,7 @@ def run_load(host: Host, flags: ModelSettings, load: bool) -> Updates:
 
     with closing(ticks(work)) as moments:
         for _ in moments:
-            fetched = sum(map(hub.downloaded_bytes, locations(flags))) - had
+            fetched = sum(map(hub.downloaded_bytes, repositories)) - had
             download = f", {gigabytes(fetched)} downloaded" if fetched > 10**7 else ""
             yield {"text": f"{stages[-1]}… {time.monotonic() - started:.0f} s{download}"}
     yield {"text": stages[-1], "isDone": True}

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -24,6 +24,7 @@ class Caching:
     # Drops so many last tokens. Without it, a cache goes on by one token at a time.
     crop: Callable[[Any, int], Any] | None = None
     is_recurrent: bool = False
+    needs_positions: bool = False  # the model does not count on from its cache
 
 
 def _whole_cache(config: Any) -> DynamicCache:
@@ -47,8 +48,7 @@ def _crop_tuples(dimension: int, cache: Any, count: int) -> Any:
     return type(cache)(_crop_tuples(dimension, part, count) for part in cache)
 
 
-def ways_to_cache(model: PreTrainedModel) -> Iterator[Caching]:
-    """Those that the model may have, the best first."""
+def _caches(model: PreTrainedModel) -> Iterator[Caching]:
     parameters, config = inspect.signature(model.forward).parameters, model.config
     takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
     if KEYWORD in parameters:
@@ -63,4 +63,12 @@ def ways_to_cache(model: PreTrainedModel) -> Iterator[Caching]:
         for dimension in TOKEN_DIMENSIONS:
             yield Caching(OLD_KEYWORD, crop=partial(_crop_tuples, dimension))
         yield Caching(OLD_KEYWORD)
-    yield Caching()
+
+
+def ways_to_cache(model: PreTrainedModel) -> list[Caching]:
+    """Those that the model may have, the best first."""
+    ways = []
+    for way in _caches(model):
+        is_usual = way.keyword == OLD_KEYWORD  # older code leaves the counting to its caller
+        ways += [replace(way, needs_positions=needs) for needs in (is_usual, not is_usual)]
+    return [*ways, Caching()]

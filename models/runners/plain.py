@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 from decoding.protocol import UNLIMITED, Context, Extension, Logits, Variant
 from models.lora import TokenScales
 from models.runners import PASS_TOKENS
-from models.runners.caching import OLD_KEYWORD, Caching
+from models.runners.caching import Caching
 
 
 class PlainContext:
@@ -95,7 +95,7 @@ class PlainRunner:
         options: dict[str, Any] = {"use_cache": bool(keyword), "logits_to_keep": max(keep, 1)}
         if self.can_rewind:
             options["attention_mask"] = torch.ones(1, length, dtype=torch.long, device=device)
-        if keyword == OLD_KEYWORD:  # older code leaves the counting to its caller
+        if self.caching.needs_positions:
             positions = torch.arange(length - len(tokens), length, device=device)
             options.update(position_ids=positions[None], cache_position=positions)
         options = {name: value for name, value in options.items() if name in self._parameters}

@@ -28,6 +28,8 @@ def _read_in_pieces(runner: PlainRunner, start: list[int], end: list[int]) -> Lo
     """The logits of `end`, after all that the engine asks of a cache."""
     first, second = (runner.open(4 * HALF, Variant()) for _ in range(2))
     runner.run([Extension(first, start, 0)])
+    if first.cache is None:
+        raise LookupError("the model gave no cache back")
     if runner.caching.crop:
         runner.run([Extension(first, start[:2], 0)])
         second.copy(first, len(start))
@@ -47,10 +49,11 @@ def plain_runner(model: PreTrainedModel, vocab_size: int, is_float32: bool) -> P
     expected = _read(uncached, start + end)
     sway = _gap(_read(uncached, other + end)[HALF:], expected[HALF:])
     allowed = sway * (FLOAT32_SHARE if is_float32 else ROUNDED_SHARE)
-    if _gap(_read(uncached, start + other)[:HALF], expected[:HALF]) > allowed:
+    if _gap(_read(uncached, start), expected[:HALF]) > allowed:
         raise LabError(
-            f"{model.name_or_path} is a {model.config.model_type} model whose tokens see those "
-            "after them, so it is not a causal language model. Choose one that continues a text."
+            f"{model.name_or_path} is a {model.config.model_type} model whose tokens depend on "
+            "those after them, so it is not a causal language model. Choose one that "
+            "continues a text."
         )
     for runner in runners[:-1]:
         with contextlib.suppress(Exception):  # a model may fail in any way on a cache it lacks

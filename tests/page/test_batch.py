@@ -54,3 +54,19 @@ def test_only_uploads_are_read(server, tmp_path):
     (tmp_path / "private.txt").write_text("secret")
     with pytest.raises(LabError, match="not uploaded"):
         next(run_batch(server.host, str(tmp_path / "private.txt"), "v", ".csv", {}, {}))
+
+
+def test_a_file_in_another_encoding(visit, tmp_path):
+    (tmp_path / "in.csv").write_bytes("May\nprompt,max_new_tokens\ncafé,1".encode("cp1252"))
+    visitor = visit()
+    tab = visitor.page.locator("#batch")
+    visitor.tab("Batch")
+    tab.locator("input[type=file]").set_input_files(tmp_path / "in.csv")
+    expect(tab).to_contain_text("in.csv")
+    visitor.run("Run file")
+    expect(visitor.alert).to_contain_text("CSV UTF-8")
+    tab.get_by_text("Encoding, column").click()
+    tab.get_by_label("encoding").fill("cp1252")
+    visitor.run("Run file")
+    expect(tab.locator("tbody tr")).to_contain_text("café")
+    expect(tab).to_contain_text("not run: 'May'")

@@ -71,3 +71,15 @@ def test_old_turns_go_when_the_context_fills(visit):
     expect(visitor.alert).to_contain_text("holds 512")
     expect(visitor.page.get_by_label("Message", exact=True)).to_have_value("d" * 600)
     expect(visitor.page.locator(".turn")).to_have_count(6)
+
+
+def test_thinking_is_folded_away(visit):
+    visitor = visit(chat=spell("<think>Let me *see*.</think>Yes."))
+    visitor.tab("Chat")
+    say(visitor, "Why?")
+    body = visitor.page.locator(".turn.assistant .body")
+    expect(body.get_by_text("Yes.")).to_be_visible()
+    expect(body.locator("em")).to_be_hidden()
+    body.get_by_text("Thinking").click()
+    say(visitor, "And?")
+    expect(body.first.locator("em")).to_be_visible()

@@ -90,3 +90,14 @@ def test_a_copied_call_repeats_its_lane(visit, capsys):
     assert capsys.readouterr().out == lane["text"] + "\n"
     _, url, *_, body = shlex.split(curl)
     assert httpx.post(url, content=body).json()["choices"][0]["message"]["content"] == lane["text"]
+
+
+def test_settings_that_a_browser_remembered_in_format_1(visit):
+    visitor, stored = visit(), json.loads(STORED.with_name("browser-1.json").read_bytes())
+    visitor.page.evaluate("stored => Object.assign(localStorage, stored)", stored)
+    visitor.page.reload()
+    expect(visitor.prompt).to_have_value("Remembered")
+    visitor.tab("Batch")
+    expect(visitor.page.get_by_label("Results as")).to_have_value(".jsonl")
+    visitor.tab("Chat")
+    expect(visitor.page.locator("#chat").get_by_label("Guidance", exact=True)).to_be_checked()

@@ -24,7 +24,8 @@ export function mount(root, channel) {
   const stop = button("Stop", () => channel.stop(), { disabled: true });
   const [bar, status, link] = [h("progress", { "aria-label": "Rows done" }), h("span", { role: "status" }), h("a", { class: "download" }, "Download")];
   const results = h("div");
-  const outcome = h("div", { class: "panel", hidden: true }, h("div", { class: "row" }, bar, status, link), results);
+  const fileNotes = h("ul", { class: "notes" });
+  const outcome = h("div", { class: "panel", hidden: true }, h("div", { class: "row" }, bar, status, link), fileNotes, results);
 
   function refresh() {
     for (const part of parts) part.refresh();
@@ -67,6 +68,7 @@ export function mount(root, channel) {
       await channel.stream({ ...state, path }, (update) => {
         Object.assign(bar, { max: update.total, value: update.done });
         replace(status, update.text);
+        replace(fileNotes, update.notes.map((note) => h("li", {}, note)));
         [outcome.hidden, link.hidden, isFinished] = [false, !update.file, update.done === update.total];
         if (update.file) Object.assign(link, { href: `gradio_api/file=${encodeURI(update.file)}`, download: update.file.split(/[\\/]/).pop() });
         if (!rows.length) replace(results);
@@ -85,7 +87,7 @@ export function mount(root, channel) {
     refresh();
   });
   const picker = fileButton("Choose a file", catalog.readable_endings.join(), (file) => alert.attempt(() => choose(file)));
-  const help = "Text with a prompt on each line, JSONL, JSON, CSV, TSV or Parquet. A column named like a setting sets it for its row.";
+  const help = "Text with a prompt on each line, JSONL, JSON, CSV, TSV, Excel or Parquet. A column named like a setting sets it for its row.";
   replace(
     root,
     h(
@@ -95,7 +97,7 @@ export function mount(root, channel) {
       h("p", { class: "muted" }, help),
       parts[0].element,
       parts[1].element,
-      h("details", { class: "fold" }, h("summary", {}, "Column, rows and passages"), parts[2].element),
+      h("details", { class: "fold" }, h("summary", {}, "Encoding, column, rows and passages"), parts[2].element),
     ),
     alert.element,
     outcome,

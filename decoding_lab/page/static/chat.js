@@ -66,9 +66,15 @@ export function mount(root, channel) {
     field.focus();
   }
 
-  function bubble({ role, content, html, record }, index) {
+  function bubble(turn, index) {
+    const { role, content, html, record } = turn;
     const body = h("div", { class: "body" }, content);
     if (html != null) body.innerHTML = html; // from markdown.py, which escapes all HTML
+    const thinking = body.querySelector("details");
+    if (thinking) {
+      thinking.open = turn.isUnfolded;
+      thinking.querySelector("summary").addEventListener("click", () => (turn.isUnfolded = !thinking.open));
+    }
     const element = h("article", { class: `turn ${role}${index < forgotten.turns ? " forgotten" : ""}`, "aria-label": role });
     const editButton = !isBusy && button("Edit", () => edit(index, element), { class: "quiet" });
     const notes = record && h("ul", { class: "notes" }, notesOn(record).map((note) => h("li", {}, note)));

@@ -155,7 +155,7 @@ export function mount(root, channel) {
       throw new Error(`That lane ran on ${modelName(source.model)}. Load that model to continue from it.`);
     }
     const asked = source.messages ? { messages: source.messages } : { prompt: question(source) };
-    const request = { ...source.settings, ...asked, prefix_token_ids: [...source.token_ids.slice(0, index), token] };
+    const request = { ...source.settings, ...asked, prefix_text: null, prefix_token_ids: [...source.token_ids.slice(0, index), token] };
     let lane;
     await run([request], false, (_, record, isNew) => follow((lane ??= keep(record, "Branch")), record, isNew));
   }

@@ -3,7 +3,7 @@
 // In logits. bfloat16 spaces its values 0.125 apart at the size of a typical top logit.
 const NEAR_TIE = 0.15;
 // Under coupled verification these change the speed or the length, and never a choice of token.
-const HARMLESS = /^(speculative_sampling|draft|top_logprobs|max_new_tokens|stop|ignore_eos|prefix_token_ids)/;
+const HARMLESS = /^(speculative_sampling|draft|top_logprobs|max_new_tokens|stop|ignore_eos|prefix_|preset)/;
 
 export const same = (one, other) => JSON.stringify(one) === JSON.stringify(other);
 export const question = (record) => record.prompt ?? record.messages?.at(-1)?.content ?? "";
@@ -22,13 +22,13 @@ export function modeName(settings) {
 
 export function modelName(model) {
   const storage = model.load_in_4bit ? "4-bit" : model.load_in_8bit ? "8-bit" : model.dtype;
-  return `${model.base_model}${model.lora_model ? ` + ${model.lora_model}` : ""} (${storage})`;
+  return `${model.base_model}${model.gguf_file ? `/${model.gguf_file}` : ""}${model.lora_model ? ` + ${model.lora_model}` : ""} (${storage})`;
 }
 
 /** [name, text] pairs. A lane has a `reference` if it answered the same prompt as the first. */
 export function figuresOf(record, reference) {
   const { stats, settings } = record;
-  const sampled = stats.new_tokens - (settings.prefix_token_ids?.length ?? 0);
+  const sampled = stats.new_tokens - (stats.prefix_tokens ?? settings.prefix_token_ids?.length ?? 0);
   const format = (value, write) => (value == null ? "–" : write(value));
   const ratio = speed(record) && speed(reference) ? speed(record) / speed(reference) : null;
   return [

@@ -30,6 +30,12 @@ function assign(values, name, value, inherited) {
   else values[name] = value;
 }
 
+/** What an empty field will run with. A value that was typed further up is text, and stands. */
+function fallbackOf(name, values, inherited) {
+  const fromPreset = catalog.presets[values.preset ?? inherited.preset]?.[name];
+  return fromPreset !== undefined && inherited[name] === catalog.defaults[name] ? fromPreset : inherited[name];
+}
+
 function createField(control, { values, inherited, onChange }) {
   const { name, kind, help } = control;
   const input = createInput(control);
@@ -47,7 +53,7 @@ function createField(control, { values, inherited, onChange }) {
     element.hidden = !(isRelevant || isTyping || name in values);
     element.classList.toggle("set", name in values);
     if (isTyping) return;
-    const fallback = inherited()[name];
+    const fallback = fallbackOf(name, values, inherited());
     if (kind === "switch") input.checked = values[name] ?? fallback;
     else if (control.choices) input.value = values[name] ?? fallback ?? "";
     else Object.assign(input, { value: asText(values[name], kind), placeholder: asText(fallback, kind) });

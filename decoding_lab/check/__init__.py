@@ -1,0 +1,1 @@
+"""Is every mode right on this model and hardware, and how fast is it?"""

@@ -1,0 +1,105 @@
+"""What transformers makes of an answer's tokens, each after those before it."""
+
+import contextlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from decoding.protocol import Logits
+from decoding_lab.backends.setup import Setup
+from decoding_lab.check.trials import Answer
+from models.reference import load_reference
+
+HEADROOM = 1.3  # times the weights
+LEAST_ALLOWED_GAP = 0.002  # in log-probability
+INT8_ERROR = 0.015  # in a layer's output, as a share of its spread
+TOLERANCE = 3  # times the gap that errors of the type's own size cause
+
+
+@dataclass(frozen=True)
+class Agreement:
+    gap: float  # the mean, over the candidates of each token
+    shortfall: float  # the most by which a greedy token scores below transformers' choice
+
+
+def _log_softmax(logits: Logits) -> Logits:
+    return torch.from_numpy(logits).log_softmax(-1).numpy()
+
+
+class Oracle:
+    def __init__(self, setup: Setup) -> None:
+        recipe, flags = setup.recipes[setup.target], setup.flags
+        fits = setup.target.parameters * 4 * HEADROOM < setup.hardware.free_bytes()
+        dtype = torch.float32 if fits and not recipe.is_quantized else recipe.float_dtype
+        self._model = load_reference(setup.target, setup.hardware, dtype)
+        epsilon = torch.finfo(recipe.float_dtype).eps
+        is_8bit = recipe.dtype == torch.int8 or flags.cache_8bit or flags.load_in_8bit
+        self._layer_error = epsilon / 2 + INT8_ERROR * is_8bit
+        # The kernels give their logits in float32, and torch in the type of the weights.
+        self._logit_error = 0 if recipe.kernels and dtype == torch.float32 else epsilon
+        self._allowed: float | None = None
+        self._window = setup.window
+        self._known: dict[tuple[tuple[int, ...], bool], Logits] = {}
+
+    @torch.inference_mode()
+    def _run(self, prompt: Sequence[int], answer: Sequence[int]) -> Logits:
+        tokens = torch.tensor([[*prompt, *answer[:-1]]], device=self._model.device)
+        logits: Logits = (
+            self._model(input_ids=tokens).logits[0, -len(answer) :].float().cpu().numpy()
+        )
+        return logits
+
+    def _logits(self, prompt: Sequence[int], answer: Sequence[int], is_adapted: bool) -> Logits:
+        if (key := ((*prompt, *answer), is_adapted)) not in self._known:
+            with contextlib.nullcontext() if is_adapted else self._model.disable_adapter():
+                self._known[key] = self._run(prompt, answer)
+        return self._known[key]
+
+    def _run_with_errors(self, prompt: Sequence[int], answer: Sequence[int]) -> Logits:
+        generator = torch.Generator().manual_seed(0)
+
+        def disturb(layer: nn.Module, inputs: object, output: torch.Tensor) -> torch.Tensor:
+            noise = torch.randn(output.shape, generator=generator).to(output)
+            return output + noise * output.std(-1, correction=0, keepdim=True) * self._layer_error
+
+        with contextlib.ExitStack() as hooks:
+            for layer in self._model.modules():
+                if isinstance(layer, nn.Linear | Conv1D):
+                    hooks.enter_context(layer.register_forward_hook(disturb))
+            return self._run(prompt, answer)
+
+    def can_judge(self, answer: Answer) -> bool:
+        """transformers has neither our window nor our NTK scaling."""
+        length = max(map(len, answer.task.prompts)) + answer.task.max_tokens
+        slides = self._window and length > self._window.size
+        return not slides and answer.task.variant.ntk_alpha == 1
+
+    def allowed_gap(self, answer: Answer) -> float:
+        """Models differ widely in what rounding does to them, so that is measured, once."""
+        if self._allowed is None:
+            text = answer.task.prompt, answer.record["token_ids"]
+            logits, disturbed = self._logits(*text, True), self._run_with_errors(*text)
+            likeliest = np.argsort(-logits)[:, : answer.task.alternatives]
+            changes = np.abs(_log_softmax(logits) - _log_softmax(disturbed))
+            swing = np.take_along_axis(changes, likeliest, axis=1).mean()
+            spacing = self._logit_error * np.abs(logits.max(axis=1)).mean()
+            self._allowed = float(LEAST_ALLOWED_GAP + TOLERANCE * swing + spacing)
+        return self._allowed
+
+    def compare(self, answer: Answer) -> Agreement:
+        task, ids, tokens = answer.task, answer.record["token_ids"], answer.record["tokens"]
+        own, *negative = (
+            _log_softmax(self._logits(prompt, ids, task.variant.lora_scale != 0))
+            for prompt in task.prompts
+        )
+        ours = [[c["logprob"], c["negative_logprob"]] for t in tokens for c in (t, *t["top"])]
+        places = [(row, c["id"]) for row, t in enumerate(tokens) for c in (t, *t["top"])]
+        theirs = [[side[place] for side in (own, *negative)] for place in places]
+        gaps = np.abs(np.array(ours, dtype=float)[:, : len(task.prompts)] - theirs)
+        shortfalls = own.max(axis=1) - own[range(len(ids)), ids]
+        shortfall = 0 if task.sampling.temperature else shortfalls.max()
+        return Agreement(float(gaps.mean()), float(shortfall))

@@ -1,0 +1,87 @@
+"""Hardware and hosts that are not here: torch's fake devices, and a pretended ZeroGPU."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+
+from decoding.protocol import Extension, Variant
+from decoding_lab import Lab, LabError
+from decoding_lab.page.zero_gpu import seconds_for
+from models import torch_attention
+from models.batch import Batch
+from models.checkpoint import Checkpoint
+from models.hardware import Hardware
+from models.kv import KVLayout
+from models.recipe import Recipe
+from models.runners.general import GeneralRunner
+from models.spec import ModelSpec
+from tests.tiny import VOCAB_SIZE, make_model, save_model
+
+
+def test_the_rows_to_keep_suit_a_head_on_another_device():
+    """accelerate moves every tensor argument to the first device; the head is on the last."""
+    model, seen = make_model(), []
+    model.register_forward_pre_hook(lambda _, __, given: seen.append(given), with_kwargs=True)
+    runner = GeneralRunner(model, VOCAB_SIZE, KVLayout.of(model.config, torch.float32), None, False)
+    runner.forward(Batch([Extension(runner.open(9, Variant()), [5, 6, 7], 2)]))
+    assert seen[0]["logits_to_keep"] == [1, 2]  # a list, which belongs to no device
+
+
+@pytest.mark.parametrize(
+    ("architecture", "expected"), [("gemma3_text", torch.float32), ("llama", torch.float16)]
+)
+def test_auto_on_a_gpu_without_bfloat16(tmp_path, monkeypatch, architecture, expected):
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: False)
+    folder, t4 = save_model(tmp_path, architecture), Hardware("cuda", (0,))
+    assert Recipe(Checkpoint(ModelSpec(folder)), t4).dtype == expected
+    insisting = Recipe(Checkpoint(ModelSpec(folder, dtype="float16")), t4)
+    assert bool(insisting.warnings) == (expected == torch.float32)
+
+
+def test_mps_never_relies_on_is_causal_and_gives_its_memory_back(monkeypatch):
+    calls = []
+    monkeypatch.setattr(torch_attention, "_attention", lambda q, cache, mask, s: calls.append(mask))
+    monkeypatch.setattr(torch.mps, "empty_cache", lambda: calls.append("emptied"))
+    with FakeTensorMode():
+        query, cache = (torch.empty(n, 2, 4, 16, device="mps") for n in (1, 2))
+        torch_attention._attend(query, cache, 1.0, 99)
+    Hardware("mps").empty_cache()
+    assert (calls[0].dtype, calls[0].shape, calls[1]) == (torch.bool, (4, 4), "emptied")
+    for version, expected in (("2.12.1", "eager"), ("2.13.0", None)):
+        monkeypatch.setattr(torch, "__version__", torch.torch_version.TorchVersion(version))
+        assert Hardware("mps").loading_options(True).get("attn_implementation") == expected
+
+
+def test_a_gpu_that_is_not_among_those_here_is_refused(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    with pytest.raises(LabError, match="gpus names GPU 77"):
+        Hardware.choose((0, 77), only_cpu=False)
+
+
+def test_python_is_warned_of_flags_for_other_hardware(base):
+    with pytest.warns(UserWarning, match="gpus has no effect"):
+        Lab(base_model=base, gpus=0, only_cpu=True)
+
+
+def test_the_duration_follows_the_request_and_fits_an_anonymous_quota():
+    short, usual = (seconds_for({}, [lane] * 2) for lane in ({"max_new_tokens": "50"}, {}))
+    longest = [seconds_for({}, [{}] * 12), seconds_for({"preset": "neutral"}, [{}])]
+    assert short < usual < min(longest) and 1.5 * max(longest) < 120
+    assert seconds_for({}, [{"max_new_tokens": "many"}]) <= short
+
+
+def test_through_the_real_worker_of_zero_gpu(base):
+    environment = os.environ | {"SPACES_ZERO_GPU": "true", "PYTHONWARNINGS": "ignore"}
+    environment["SPACES_ZERO_DEVICE_API_URL"] = "unused"  # the scheduler is replaced
+    command = [sys.executable, "-m", "tests.zero_gpu", base]
+    result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=120)
+    assert result.returncode == 0, result.stderr
+    report = json.loads(result.stdout.splitlines()[-1])
+    assert report["tokens"] == [50, 50] and report["durations"] == [14, 26]
+    assert "top_k cannot be -1" in report["error"]

@@ -1,0 +1,57 @@
+"""The memory check, against what the weights really take."""
+
+import json
+
+import pytest
+import torch
+
+from decoding_lab import Lab, LabError
+from decoding_lab.backends.setup import Setup
+from decoding_lab.model_settings import ModelSettings
+from models.hardware import Hardware
+from tests.oracles import runner_of
+from tests.shrinking import shrunken_model
+from tests.tiny import make_tokenizer, save_model
+
+
+def setup_of(folder, **flags):
+    return Setup(ModelSettings(base_model=folder, only_cpu=True, **flags))
+
+
+def held_bytes(lab):
+    return sum(tensor.nbytes for tensor in runner_of(lab)._model.state_dict().values())
+
+
+def save_experts(folder, architecture):
+    model = shrunken_model(architecture, num_local_experts=16)
+    model.save_pretrained(folder)
+    make_tokenizer().save_pretrained(folder)
+    return model
+
+
+def test_int8_without_kernels_loads_in_floats_first(tmp_path, monkeypatch):
+    monkeypatch.setenv("DECODING_LAB_KERNELS", "off")
+    monkeypatch.setattr(Hardware, "fastest_float", lambda self: torch.float32)
+    folder = save_model(tmp_path, num_hidden_layers=20)
+    setup, floats = setup_of(folder, dtype="int8"), setup_of(folder).weight_bytes
+    assert setup.weight_bytes == pytest.approx(
+        held_bytes(Lab(base_model=folder, dtype="int8")), 0.1
+    )
+    assert setup.peak_bytes >= floats > 3 * setup.weight_bytes
+    monkeypatch.setattr(Hardware, "free_bytes", lambda self: floats // 2)
+    with pytest.raises(LabError, match="The weights need about"):
+        setup_of(folder, dtype="int8")
+
+
+def test_experts_stay_in_floats_under_4_bits(tmp_path):
+    save_experts(tmp_path, "mixtral")
+    held = held_bytes(Lab(base_model=tmp_path, load_in_4bit=True))
+    assert setup_of(tmp_path, load_in_4bit=True).weight_bytes == pytest.approx(held, 0.02)
+
+
+def test_mxfp4_is_unpacked_on_a_cpu(tmp_path):
+    model = save_experts(tmp_path, "gpt_oss")
+    config = json.loads((tmp_path / "config.json").read_text())
+    config["quantization_config"] = {"quant_method": "mxfp4"}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert setup_of(tmp_path, dtype="bfloat16").weight_bytes >= 2 * model.num_parameters()

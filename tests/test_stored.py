@@ -1,0 +1,60 @@
+"""What the first release stored still opens, and today's files hold all that it held."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from decoding_lab import Lab
+from decoding_lab.cli import run
+
+STORED = Path(__file__).with_name("stored")
+FLAGS = ["--base_model", "tiny", "--dtype", "float32", "--only_cpu"]
+
+
+@pytest.fixture(autouse=True)
+def beside_the_model(base, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(base, "tiny")
+    Path("text.txt").write_text("One two three four.\n")
+
+
+def stored(name):
+    return json.loads((STORED / f"{name}-1.json").read_bytes())
+
+
+def fields(value, path=""):
+    """The path to each field, however deep."""
+    if isinstance(value, list):
+        return {field for item in value for field in fields(item, path)}
+    parts = value.items() if isinstance(value, dict) else ()
+    return {path, *(field for name, part in parts for field in fields(part, f"{path}.{name}"))}
+
+
+def test_a_record_repeats_its_run():
+    record = stored("record")
+    flags = {name: value for name, value in record["model"].items() if name != "device"}
+    again = Lab(**flags).generate(record["prompt"], **record["settings"])
+    assert again["token_ids"] == record["token_ids"] and fields(record) <= fields(again)
+
+
+def test_a_later_shard_shares_a_generation_config():
+    shutil.copy(STORED / "generation_config-1.json", "generation_config.json")
+    arguments = ["generate", "--data_file", "text.txt", "--seed", "1", *FLAGS]
+    assert run([*arguments, "--max_new_tokens", "4"]) == 2
+    assert run([*arguments, "--max_new_tokens", "3"]) == 0
+
+
+@pytest.mark.parametrize(
+    ("name", "more"), [("lambada", []), ("perplexity", ["--beside", STORED / "perplexity-1.json"])]
+)
+def test_evals(capsys, name, more):
+    assert run(["eval", name, "--data_file", "text.txt", "--json", *FLAGS, *map(str, more)]) == 0
+    assert fields(stored(name)) <= fields(json.loads(capsys.readouterr().out))
+
+
+def test_bench():
+    options = ["--data_file", "text.txt", "--max_new_tokens", "4", "--modes", "lookup"]
+    assert run(["bench", *options, "--transformers", "none", "--ignore_eos", *FLAGS]) == 0
+    assert fields(stored("bench")) <= fields(json.loads(Path("bench.json").read_bytes()))

@@ -1,0 +1,43 @@
+"""Calls the page's `compare` through the forked worker of `spaces`, with no scheduler or GPU."""
+
+import json
+import sys
+from types import SimpleNamespace
+from unittest.mock import patch
+
+import gradio as gr
+from spaces.zero import client, wrappers
+from spaces.zero import torch as pretended_torch
+
+from decoding_lab import Lab
+from decoding_lab.access import Access
+from decoding_lab.host import Host
+from decoding_lab.page.blocks import build_page
+
+durations = []
+
+
+def schedule(duration, **unused):
+    durations.append(duration.seconds)
+    return SimpleNamespace(allowToken="t", nvidiaIndex=0, nvidiaUUID="u", idle=False)
+
+
+def main(base):
+    pretended_torch.unpatch()
+    page = build_page(Host(Lab(base_model=base, only_cpu=True), {}), Access(is_public=False))
+    compare = next(event.fn for event in page.fns.values() if event.api_name == "compare")
+    lanes = compare("Why?", [{}, {}], {"max_new_tokens": 50, "ignore_eos": True})["lanes"]
+    report = {"tokens": [lane["stats"]["new_tokens"] for lane in lanes], "durations": durations}
+    try:
+        compare("Why?", [{"top_k": -1}], {})
+    except gr.Error as error:
+        print(json.dumps(report | {"error": error.message}))
+
+
+if __name__ == "__main__":
+    offline = {"release": lambda *_, **__: None, "get_duration_seconds": lambda *_: 60}
+    with (
+        patch.multiple(client, schedule=schedule, **offline),
+        patch.object(wrappers, "worker_init", lambda **unused: None),
+    ):
+        main(sys.argv[1])
