@@ -28,7 +28,8 @@ class Chat:
 
 def fold_system_messages(messages: Messages, start: int) -> Messages:
     """From `start` on, each leads the next user message, or else follows the last one."""
-    folded, waiting = list(messages[:start]), []
+    folded = list(messages[:start])
+    waiting: list[str] = []
     for message in messages[start:]:
         if message["role"] == "system":
             waiting += filter(None, [message["content"]])

@@ -8,6 +8,7 @@ import tempfile
 import traceback
 import warnings
 from collections import Counter
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -59,13 +60,14 @@ def save_checkpoint(architecture, folder):
     auto = AutoModelForImageTextToText if architecture in WHOLE else AutoModelForCausalLM
     make_tokenizer().save_pretrained(folder)
     try:
-        shrunken_config(CONFIG_MAPPING[architecture]).save_pretrained(folder)
         shrunken_model(architecture, auto).save_pretrained(folder)
         reference = auto.from_pretrained(folder, dtype=torch.float32).eval()
         reference_logits(reference, [5, 6, 7])
     except Exception:
         if architecture not in NEEDS_MORE:
             raise
+        if not Path(folder, "config.json").exists():
+            shrunken_config(CONFIG_MAPPING[architecture]).save_pretrained(folder)
         return None
     return reference
 
@@ -76,7 +78,7 @@ def outcome(architecture, folder):
     try:
         lab = Lab(base_model=folder, dtype="float32", only_cpu=True)
     except LabError as error:
-        assert f"a {architecture} model" in str(error)
+        assert f"a {architecture} model" in str(error), error
         assert reference is None or "not a causal language model" in str(error), error
         return "refused", str(error).replace(str(folder), "it")
     tokenizer = AutoTokenizer.from_pretrained(folder)

@@ -15,7 +15,8 @@ SIZES = {
     64: """hidden_size d_model n_embd embedding_size word_embed_proj_dim emb_dim embed_dim
         intermediate_size ffn_dim decoder_ffn_dim encoder_ffn_dim dff d_inner ffn_hidden_size
         intermediate_size_mlp dense_intermediate_size lru_width attention_hidden_size
-        hidden_size_global input_embedding_size output_embedding_size dim_ff""",
+        hidden_size_global input_embedding_size output_embedding_size dim_ff
+        adapter_in_dim adapter_input_size adapter_out_dim""",
     32: """moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size
         expert_ffn_hidden_size moe_shared_expert_intermediate_size kv_lora_rank q_lora_rank""",
     16: """head_dim v_head_dim qk_nope_head_dim qk_rope_head_dim global_head_dim kv_channels
@@ -42,16 +43,14 @@ INDEXER = {
     "indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 16, "indexer_budget": 8,
     "indexer_compress_ratio": 2, "ngram_vocab_size_base": 1000, "split_ngram_parts": 1,
 }  # fmt: skip
-ASSISTANT = {
-    "hidden_size_per_layer_input": 0,
-    "vocab_size_per_layer_input": 0,
-    "num_kv_shared_layers": 4,
-}
+ASSISTANT = {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0}
 ROPE = {"rope_type": "default", "rope_theta": 1e4}
 CHANGES = {
     "bailing_hybrid": {"layer_group_size": 2},
     "bamba": {"attn_layer_indices": [1, 3]},
-    "blt": {"encoder_hash_byte_group_vocab": 100, "patch_in_forward": False, "num_hidden_layers": 4},
+    "blt": {
+        "encoder_hash_byte_group_vocab": 100, "patch_in_forward": False, "num_hidden_layers": 4,
+    },
     "cohere_compass_text": {"rope_parameters": {"full_attention": ROPE}, "logit_scale": 1.0},
     "dbrx": {"attn_config": {"kv_n_heads": 4, "clip_qkv": 8.0, "rope_theta": 1e4}},
     "deepseek_v2": EXPERTS,
@@ -96,7 +95,7 @@ def shrunken_config(kind, changes=None):
     changes = CHANGES.get(kind.model_type, {}) | (changes or {})
     options = _options(kind, changes)
     if kind.sub_configs:
-        usual = kind()
+        usual = kind(**{name: dict(changes[name]) for name in kind.sub_configs if name in changes})
         for name in kind.sub_configs:
             if isinstance(part := getattr(usual, name, None), PreTrainedConfig):
                 options[name] = shrunken_config(type(part), changes.get(name))

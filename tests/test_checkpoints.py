@@ -126,7 +126,7 @@ def test_a_tokenizer_of_sentencepiece_alone(tmp_path):
         ("gemma4", "match"),
         ("mllama", "match"),
         ("bamba", "match, without speculation"),
-        ("rwkv", "match, without a cache"),
+        ("recurrent_gemma", "match, without a cache"),
         ("xlm", "refused"),
     ],
 )

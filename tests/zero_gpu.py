@@ -3,11 +3,9 @@
 import json
 import sys
 from types import SimpleNamespace
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 import gradio as gr
-from spaces.zero import client, wrappers
-from spaces.zero import torch as pretended_torch
 
 from decoding_lab import Lab
 from decoding_lab.access import Access
@@ -23,7 +21,6 @@ def schedule(duration, **unused):
 
 
 def main(base):
-    pretended_torch.unpatch()
     page = build_page(Host(Lab(base_model=base, only_cpu=True), {}), Access(is_public=False))
     compare = next(event.fn for event in page.fns.values() if event.api_name == "compare")
     lanes = compare("Why?", [{}, {}], {"max_new_tokens": 50, "ignore_eos": True})["lanes"]
@@ -35,6 +32,10 @@ def main(base):
 
 
 if __name__ == "__main__":
+    # Its pretended GPU needs a build of torch for CUDA.
+    sys.modules["spaces.zero.torch"] = Mock(is_in_bad_fork=lambda: False)
+    from spaces.zero import client, wrappers
+
     offline = {"release": lambda *_, **__: None, "get_duration_seconds": lambda *_: 60}
     with (
         patch.multiple(client, schedule=schedule, **offline),

@@ -98,7 +98,7 @@ class Generation:
     def _token(self, token: trace.TokenTrace, text: str) -> Token:
         explanation = token.explanation
         assert explanation is not None
-        traced: Token = {
+        traced = {
             **self._candidate(explanation.chosen),
             "text": text,
             "top": list(map(self._candidate, explanation.top)),
@@ -114,4 +114,4 @@ class Generation:
         }
         if token.id in self._end_tokens:
             traced["is_end"] = True
-        return traced
+        return cast(Token, traced)

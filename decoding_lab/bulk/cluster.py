@@ -99,7 +99,9 @@ class Cluster:
             lambda: list(islice(waiting, BATCHES_IN_A_CHUNK * self._flags.max_batch_size)), []
         )
         due = [(chunk, 0) for chunk in islice(chunks, 1)]  # each with the deaths that it has seen
-        calls = {_await_placement(worker): (worker, [], 0) for worker in workers}
+        calls: dict[Any, tuple[Any, list[Row], int]] = {
+            _await_placement(worker): (worker, [], 0) for worker in workers
+        }
         idle: list[Any] = []
         last_busy = time.monotonic()
         while True:

@@ -30,7 +30,7 @@ def _text(value: Any) -> str:
 
 def _values(sheet: Any) -> Iterator[tuple[Any, ...]]:
     sheet.reset_dimensions()  # some programs state them wrongly, which would cut rows off
-    return iter(sheet.iter_rows(values_only=True))
+    yield from sheet.iter_rows(values_only=True)
 
 
 def _grids(sheet: Any) -> dict[str, Grid]:

@@ -39,8 +39,8 @@ class Oracle:
         epsilon = torch.finfo(recipe.float_dtype).eps
         is_8bit = recipe.dtype == torch.int8 or flags.cache_8bit or flags.load_in_8bit
         self._layer_error = epsilon / 2 + INT8_ERROR * is_8bit
-        # The kernels give their logits in float32, and torch in the type of the weights.
-        self._logit_error = 0 if recipe.kernels and dtype == torch.float32 else epsilon
+        # Large logits, as GPT-2's, round coarsely. The kernels round only what leads to them.
+        self._logit_error = epsilon / 8 if recipe.kernels and dtype == torch.float32 else epsilon
         self._allowed: float | None = None
         self._window = setup.window
         self._known: dict[tuple[tuple[int, ...], bool], Logits] = {}

@@ -62,10 +62,10 @@ def save_weights(folder: Path) -> None:
     def draw(shape: torch.Size) -> torch.Tensor:
         if len(shape) == 1:  # a norm
             return torch.ones(shape, dtype=pool.dtype)
-        shifted = pool.roll(int(torch.randint(POOL_WEIGHTS, (), generator=generator)))
+        shifted: torch.Tensor = pool.roll(int(torch.randint(POOL_WEIGHTS, (), generator=generator)))
         return shifted.repeat(-(-shape.numel() // POOL_WEIGHTS))[: shape.numel()].view(shape)
 
-    files = {}
+    files: dict[str, str] = {}
     for number, (_, names) in enumerate(groupby(weights, lambda name: name.split(".")[:3])):
         shard = {name: draw(weights[name].shape) for name in names}
         save_file(shard, folder / (file := f"model-{number:05}.safetensors"), {"format": "pt"})

@@ -19,7 +19,7 @@ PROMPT = (
     "The keeper of the lighthouse climbed the stairs at dusk, lit the lamp and wrote the weather "
     "in his book. One night a boat came. The keeper of the lighthouse"
 )
-GREEDY = {
+GREEDY: dict[str, Any] = {
     "prompt": PROMPT, "with_prompt": False, "preset": "neutral", "temperature": 0, "seed": 1,
     "max_new_tokens": 20, "ignore_eos": True, "top_logprobs": 5,
 }  # fmt: skip
@@ -97,6 +97,6 @@ def run_trials(lab: Lab) -> Iterator[Outcome]:
         engine.forget()
         yield (outcome := _alone(lab, trial))
         plain += outcome.answers if trial.name not in ("chat", "rejection") else []
-    lab.generate(**SAMPLED | {"max_new_tokens": 1})
+    lab.generate(**dict(SAMPLED, max_new_tokens=1))
     yield _alone(lab, Trial("cached prompt", SAMPLED, "sampling"))
     yield _together(lab, plain)

@@ -34,6 +34,7 @@ def _read_in_pieces(runner: PlainRunner, start: list[int], end: list[int]) -> Lo
         runner.run([Extension(first, start[:2], 0)])
         second.copy(first, len(start))
         first = second
+    _read(runner, end)  # a model that keeps state in its layers would now mix two texts up
     pieces = (end[:1], end[1:])
     return np.concatenate([runner.run([Extension(first, p, len(p))])[0] for p in pieces])
 
