@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from transformers import PreTrainedModel
 from transformers.integrations.accelerate import compute_module_sizes
 from transformers.pytorch_utils import Conv1D
 from transformers.quantizers.auto import get_hf_quantizer
@@ -19,6 +20,16 @@ INT8_WORKING_BYTES = 6  # torch multiplies by a layer in float32, and then in 16
 class Footprint:
     resident: int  # bytes, once loaded
     peak: int  # and at the worst moment of loading
+    read: int  # by each pass, which only looks a few embeddings up
+
+
+def _embedding_bytes(model: PreTrainedModel) -> int:
+    return int(model.get_input_embeddings().weight.nbytes)
+
+
+def _as_loaded(model: PreTrainedModel, size: int) -> Footprint:
+    is_tied = getattr(model.config, "tie_word_embeddings", False)
+    return Footprint(size, size, size if is_tied else size - _embedding_bytes(model))
 
 
 def quantized_footprint(checkpoint: Checkpoint, dtype: torch.dtype, asked: Any) -> Footprint:
@@ -34,7 +45,7 @@ def quantized_footprint(checkpoint: Checkpoint, dtype: torch.dtype, asked: Any) 
         for module in model.modules()
         if hasattr(module, "quant_state")
     )
-    return Footprint(size, size)
+    return _as_loaded(model, size)
 
 
 def float_footprint(
@@ -44,14 +55,15 @@ def float_footprint(
     model = checkpoint.skeleton(float_dtype)
     in_floats = sum(weight.nbytes for weight in model.parameters())
     if not has_kernels and dtype != torch.int8:
-        return Footprint(in_floats, in_floats)
+        return _as_loaded(model, in_floats)
     layers = [module for module in model.modules() if isinstance(module, nn.Linear | Conv1D)]
     counts = [layer.weight.numel() for layer in layers]
     # A head that is tied to the embeddings gets a copy of its own.
     replaced = {layer.weight for layer in layers} - {model.get_input_embeddings().weight}
     resident = in_floats - sum(w.nbytes for w in replaced) + sum(counts) * dtype.itemsize
+    read = resident - _embedding_bytes(model)
     if not has_kernels:  # the whole model is loaded in floats first
         working = max(counts) * INT8_WORKING_BYTES
-        return Footprint(resident + working, max(in_floats, resident) + working)
+        return Footprint(resident + working, max(in_floats, resident) + working, read)
     # The kernels pack from a mapped file, layer by layer. A GGUF file is unpacked whole.
-    return Footprint(resident, max(resident, in_floats if checkpoint.spec.gguf_file else 0))
+    return Footprint(resident, max(resident, in_floats if checkpoint.spec.gguf_file else 0), read)

@@ -27,7 +27,7 @@ FLOAT_TYPES = (torch.float16, torch.bfloat16, torch.float32)
 class LoadedModel:
     runner: Runner
     dtype: str
-    weight_bytes: int
+    weight_bytes: int  # that a pass reads
     kv_token_bytes: int
     lora_is_scalable: bool
     warnings: list[str]
@@ -57,7 +57,7 @@ def load_model(recipe: Recipe) -> LoadedModel:
     return LoadedModel(
         runner,
         str(recipe.dtype).removeprefix("torch."),
-        recipe.footprint.resident,
+        recipe.footprint.read,
         _kv_token_bytes(recipe, model),
         is_scalable,
         [f"{base} has no cache that works here, so long texts will be slow."] * is_uncached,

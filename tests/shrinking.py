@@ -43,7 +43,9 @@ INDEXER = {
     "indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 16, "indexer_budget": 8,
     "indexer_compress_ratio": 2, "ngram_vocab_size_base": 1000, "split_ngram_parts": 1,
 }  # fmt: skip
-ASSISTANT = {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0}
+ASSISTANT = {
+    "hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0, "num_kv_shared_layers": 4,
+}  # fmt: skip
 ROPE = {"rope_type": "default", "rope_theta": 1e4}
 CHANGES = {
     "bailing_hybrid": {"layer_group_size": 2},

@@ -186,3 +186,16 @@ def test_the_rest_of_the_context_stays_within_the_cache(base):
     lab = Lab(base_model=base, cache_size=100)
     record = lab.generate("Why?", preset="neutral", ignore_eos=True, **GUIDED)
     assert record["stats"]["new_tokens"] == (100 - 10 - 21) // 2
+
+
+def test_each_of_many_system_messages_is_rendered_only_a_few_times(planned, monkeypatch):
+    rendered, apply = [], ChatTemplate._apply
+
+    def counted(self, chat, messages, in_parts):
+        rendered.extend(messages)
+        return apply(self, chat, messages, in_parts)
+
+    monkeypatch.setattr(ChatTemplate, "_apply", counted)
+    with pytest.raises(LabError, match="holds 512"):
+        planned(messages=messages(*(f"s:{n}" for n in range(5000)), "u:Why?"))
+    assert len(rendered) == 2 * 5001

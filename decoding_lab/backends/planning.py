@@ -48,6 +48,8 @@ def make_plan(request: Request, setup: Setup, backend: BuiltIn | None = None) ->
     max_tokens = min(request.max_new_tokens, limit - longest)
     if max_tokens < request.max_new_tokens:
         warnings.append(f"The context of {limit:,} leaves room for only {max_tokens:,} new tokens.")
+    if request.prefix_text:
+        check_length("prefix_text", encoded.prefix, limit, setup.flags.base_model)
     if len(encoded.prefix) > max_tokens:
         raise LabError(
             f"{'prefix_text' if request.prefix_text else 'prefix_token_ids'} has "

@@ -50,7 +50,7 @@ def chosen_flags(
 def _draft_fit(setup: Setup) -> str:
     if not setup.draft:
         return "There is no draft, so speculation is by lookup."
-    target, draft = (r.footprint.resident for r in setup.recipes.values())  # a pass reads it all
+    target, draft = (recipe.footprint.read for recipe in setup.recipes.values())
     share = draft / target
     verdict = "" if share < 0.25 else " That is probably too large to save time."
     return f"The draft fits: it has the base's tokenizer, and {share:.0%} of its bytes.{verdict}"

@@ -13,7 +13,7 @@ export function mount(root, channel) {
   let path = null;
 
   const alert = createAlert();
-  const editing = { values: state.settings, inherited: () => catalog.plain_defaults, onChange: refresh };
+  const editing = { values: state.settings, inherited: () => ({ ...catalog.plain_defaults, messages: true }), onChange: refresh };
   const parts = [
     createModeSwitches(editing),
     createFoldedForm("Settings for every row", editing),
