@@ -29,15 +29,13 @@ def auto_class(config: Any, name: str, needs_whole: bool) -> Any:
     has_own_code = "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or {})
     is_causal = has_own_code or type(config) in MODEL_FOR_CAUSAL_LM_MAPPING
     is_multimodal = type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-    needs_whole |= not is_causal or config.model_type in READ_ONLY_WHOLE
-    if is_multimodal and needs_whole and not config.is_encoder_decoder:
-        return AutoModelForImageTextToText
-    if not is_causal:
+    if not has_own_code and (config.is_encoder_decoder or not (is_causal or is_multimodal)):
         raise LabError(
             f"{name} is a {config.model_type} model, which is not a causal language model. "
             "Choose one that continues a text."
         )
-    return AutoModelForCausalLM
+    needs_whole |= not is_causal or config.model_type in READ_ONLY_WHOLE
+    return AutoModelForImageTextToText if is_multimodal and needs_whole else AutoModelForCausalLM
 
 
 def skeleton(auto: Any, config: Any, **options: Any) -> PreTrainedModel:

@@ -44,7 +44,8 @@ INDEXER = {
     "indexer_compress_ratio": 2, "ngram_vocab_size_base": 1000, "split_ngram_parts": 1,
 }  # fmt: skip
 ASSISTANT = {
-    "hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0, "num_kv_shared_layers": 4,
+    "hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0,
+    "num_hidden_layers": 4, "num_kv_shared_layers": 4,
 }  # fmt: skip
 ROPE = {"rope_type": "default", "rope_theta": 1e4}
 CHANGES = {
