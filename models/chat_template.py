@@ -53,6 +53,13 @@ def _foldings(messages: Messages) -> Iterator[Messages]:
         yield fold_system_messages(messages, 0)
 
 
+def _marked(message: Mapping[str, Any], index: int) -> Mapping[str, Any]:
+    """An answer is marked at its start too: templates drop thinking, which may be all its end."""
+    mark = f"{MARK}{index:07}{MARK}"
+    start = mark if message["role"] == "assistant" else ""
+    return {**message, "content": f"{start}{message['content']}{mark}"}
+
+
 def _role_sets(messages: Messages) -> Iterator[Collection[str]]:
     roles = sorted({message["role"] for message in messages})
     for size in range(len(roles) + 1):
@@ -60,10 +67,10 @@ def _role_sets(messages: Messages) -> Iterator[Collection[str]]:
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: Any, source: str, name: str) -> None:
+    def __init__(self, tokenizer: Any, source: str | None, name: str) -> None:
         """`name` says in a message whose template this is."""
         self._tokenizer, self._source, self._name = tokenizer, source, name
-        self._words = set(re.findall(r"\w+", source))
+        self._words = set(re.findall(r"\w+", source or ""))
         taken = inspect.signature(tokenizer.apply_chat_template).parameters
         self._reserved = {*taken, "messages"} - {"tools", "documents"}
 
@@ -112,10 +119,7 @@ class ChatTemplate:
 
     def _check_arrival(self, chat: Chat, messages: Messages, in_parts: Collection[str]) -> None:
         written = {index for index, message in enumerate(messages) if message["content"].strip()}
-        marked = [
-            {**m, "content": f"{m['content']}{MARK}{index:07}{MARK}"} if index in written else m
-            for index, m in enumerate(messages)
-        ]
+        marked = [_marked(m, index) if index in written else m for index, m in enumerate(messages)]
         if lost := written - set(map(int, MARKED.findall(self._apply(chat, marked, in_parts)))):
             message = messages[min(lost)]
             raise LabError(

@@ -14,13 +14,12 @@ from models.architecture import TRANSPARENT_WRAPPERS, text_model
 from models.kv import KVLayout
 from models.linear import Int8Linear, PackedLinear, Packer, replace_linears
 from models.lora import attach_adapter, resize_embeddings
+from models.quantization import convert_floats, spare_narrow_layers
 from models.recipe import Recipe
 from models.runners import general, lean
 from models.runners.plain import PlainRunner
 from models.runners.trial import plain_runner
 from models.zero_gpu import is_zero_gpu
-
-FLOAT_TYPES = (torch.float16, torch.bfloat16, torch.float32)
 
 
 @dataclass(frozen=True)
@@ -101,22 +100,10 @@ def _read_weights(recipe: Recipe) -> PreTrainedModel:
             "text."
         )
     if checkpoint.quantization:
-        _convert_floats(model, recipe.float_dtype)
+        convert_floats(model, recipe.float_dtype)
+    spare_narrow_layers(model)
     loaded: PreTrainedModel = model
     return loaded
-
-
-def _convert_floats(model: PreTrainedModel, dtype: torch.dtype) -> None:
-    """In a checkpoint of bitsandbytes, transformers leaves all weights in their stored type."""
-    in_float32 = model._keep_in_fp32_modules_strict or ()
-    for name, weight in model.named_parameters():
-        is_float = type(weight) is torch.nn.Parameter and weight.dtype in FLOAT_TYPES
-        if (
-            is_float
-            and name.endswith(("weight", "bias"))
-            and not any(p in name for p in in_float32)
-        ):
-            weight.data = weight.data.to(dtype)
 
 
 def _make_runner(recipe: Recipe, model: PreTrainedModel) -> Runner:

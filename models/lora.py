@@ -73,7 +73,7 @@ def _is_copy(adapted: PeftModel, key: str) -> bool:
 
 def _load_adapter(model: PreTrainedModel, adapter: Adapter) -> None:
     with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(0)  # a quick PiSSA changes the base by a randomised SVD
+        torch.default_generator.manual_seed(0)  # a quick PiSSA changes the base by a random SVD
         adapted = PeftModel(model, copy.deepcopy(adapter.config), ADAPTER)
     report = adapted.load_adapter(
         adapter.name,

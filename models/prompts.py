@@ -75,10 +75,9 @@ class Prompter:
         self._template = None
         if choice and choice != "llama2":
             self._template = ChatTemplate(tokenizer, _template_source(choice), choice)
-        elif not choice and tokenizer.chat_template:
-            with hub.reading(f"the chat template of {tokenizer.name_or_path}"):
-                source = tokenizer.get_chat_template()
-                self._template = ChatTemplate(tokenizer, source, f"of {tokenizer.name_or_path}")
+        elif not choice and (own := tokenizer.chat_template):
+            source = own.get("default") if isinstance(own, dict) else str(own)
+            self._template = ChatTemplate(tokenizer, source, f"of {tokenizer.name_or_path}")
 
     def encode(self, chat: Chat, enough: int) -> tuple[list[int], list[str]]:
         """The tokens, and warnings."""

@@ -15,18 +15,10 @@ from models.kernels.compiler import Target
 from models.kernels.program import kernel_target
 from models.kernels.selfcheck import matches_torch
 from models.kv import KVLayout
+from models.quantization import bitsandbytes_config
 from models.runners import general
 
 OVERFLOW_IN_FLOAT16 = ("gemma2", "gemma3", "gemma4", "glm4")  # and their variants
-
-
-def bitsandbytes_config(bits: int, dtype: torch.dtype) -> BitsAndBytesConfig:
-    return BitsAndBytesConfig(
-        load_in_8bit=bits == 8,
-        load_in_4bit=bits == 4,
-        bnb_4bit_quant_type="nf4",
-        bnb_4bit_compute_dtype=dtype,
-    )
 
 
 class Recipe:

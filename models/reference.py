@@ -12,7 +12,7 @@ from models.architecture import text_model
 from models.checkpoint import Checkpoint
 from models.hardware import Hardware
 from models.lora import resize_embeddings
-from models.recipe import bitsandbytes_config
+from models.quantization import bitsandbytes_config, spare_narrow_layers
 
 
 def load_reference(checkpoint: Checkpoint, hardware: Hardware, dtype: torch.dtype) -> Any:
@@ -24,11 +24,12 @@ def load_reference(checkpoint: Checkpoint, hardware: Hardware, dtype: torch.dtyp
         options["quantization_config"] = bitsandbytes_config(spec.bits, dtype)
     with hub.reading(f"{spec.base} in transformers"):
         model = checkpoint.auto_class.from_pretrained(spec.base, dtype=dtype, **options)
+        spare_narrow_layers(model)
         if adapter and not adapter.is_multimodal:
             model = text_model(model)
         resize_embeddings(model, checkpoint.vocab_size)
         if not adapter:
             return model
         with torch.random.fork_rng(devices=[]):
-            torch.manual_seed(0)
+            torch.default_generator.manual_seed(0)  # as when we load it
             return PeftModel.from_pretrained(model, adapter.name, key_mapping=OLD_MULTIMODAL_KEYS)

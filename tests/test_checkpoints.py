@@ -13,6 +13,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForImageTextToText, AutoTokenizer, BitsAndBytesConfig
 
 from decoding_lab import Lab, LabError
+from decoding_lab.cli import run
 from decoding_lab.lab import built_in
 from models.runners.plain import PlainRunner
 from tests import architectures
@@ -254,3 +255,11 @@ def test_a_processors_template_serves_a_tokenizer_without_one(tmp_path, lab):
         each.generate("Why?", seed=1, max_new_tokens=5) for each in (load(tmp_path), lab)
     )
     assert ours["token_ids"] == theirs["token_ids"]
+
+
+@pytest.mark.parametrize("architecture", ["mistral3", "qwen3_5", "gemma4"])
+def test_check_passes_on_a_multimodal_model_in_4_bits_with_an_adapter(tmp_path, architecture):
+    whole = save_multimodal(base := tmp_path / "base", architecture)
+    adapter = save_adapter(tmp_path / "lora", whole(), target_modules=r".*language.*\.down_proj")
+    flags = ["--base_model", str(base), "--lora_model", adapter, "--load_in_4bit"]
+    assert run(["check", *flags]) == 0

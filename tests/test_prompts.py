@@ -199,3 +199,15 @@ def test_each_of_many_system_messages_is_rendered_only_a_few_times(planned, monk
     with pytest.raises(LabError, match="holds 512"):
         planned(messages=messages(*(f"s:{n}" for n in range(5000)), "u:Why?"))
     assert len(rendered) == 2 * 5001
+
+
+def test_a_template_may_drop_thinking_that_was_cut_off(planned):
+    template = EACH % "{{ m.content.split('<think>')[0] }}"
+    assert planned(template, messages=messages("u:a", "a:<think>Hm", "u:b")) == ("a||b|", [])
+
+
+def test_named_templates_without_a_default_still_allow_raw_text(tmp_path):
+    lab = Lab(base_model=save_model(tmp_path, tokenizer=make_tokenizer({"tool_use": TEMPLATE})))
+    assert lab.generate("Why?", with_prompt=False, max_new_tokens=1)["token_ids"]
+    with pytest.raises(LabError, match=r"The chat template of .* refuses"):
+        lab.generate("Why?")

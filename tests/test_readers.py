@@ -295,3 +295,7 @@ def test_folders_from_save_to_disk(tmp_path):
     ]
     with pytest.raises(LabError, match="splits train, test"):
         read(tmp_path / "both")
+
+
+def test_a_last_row_that_repeats_the_header_is_noted(save):
+    assert "repeats the header" in notes(save("a.csv", "prompt\nWhy?\nPrompt"))

@@ -71,6 +71,7 @@ def table_rows(source: str, header: Header, below: Iterable[Cells]) -> Iterator[
         notes.append(f"What stands above the header is taken for a title, and not run: {quoted}.")
     if len(names) == 1 and " " in (only := "".join(header.names)):
         notes.append(f"{only!r} is taken for the header, and not run.")
+    held: Row | None = None  # until it is known what is passed over after it
     for place, cells in below:
         if isinstance(cells, str):
             row = Row(place, {}, cells)
@@ -81,8 +82,12 @@ def table_rows(source: str, header: Header, below: Iterable[Cells]) -> Iterator[
             continue
         else:
             row = _row(place, header, [cells[0].lstrip(BYTE_ORDER_MARK), *cells[1:]])
-        yield replace(row, notes=tuple(notes))
-        notes = []
+        if held:
+            yield replace(held, notes=tuple(notes))
+            notes = []
+        held = row
+    if held:
+        yield replace(held, notes=tuple(notes))
 
 
 def _row(place: str, header: Header, cells: list[str]) -> Row:

@@ -97,6 +97,6 @@ def run_trials(lab: Lab) -> Iterator[Outcome]:
         engine.forget()
         yield (outcome := _alone(lab, trial))
         plain += outcome.answers if trial.name not in ("chat", "rejection") else []
-    lab.generate(**dict(SAMPLED, max_new_tokens=1))
+    _alone(lab, Trial("reading the prompt", SAMPLED | {"max_new_tokens": 1}))
     yield _alone(lab, Trial("cached prompt", SAMPLED, "sampling"))
     yield _together(lab, plain)

@@ -36,6 +36,8 @@ for command in (generate, compare, chat, check, bench):
 
 def run(arguments: Sequence[str]) -> int:
     """The exit status."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a Windows pipe may lack the answer's letters
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         status = app(
             arguments, exit_on_error=False, print_error=False, result_action="return_value"
@@ -55,6 +57,4 @@ def run(arguments: Sequence[str]) -> int:
 
 
 def main() -> None:
-    if isinstance(sys.stdout, io.TextIOWrapper):  # a Windows pipe may lack the answer's letters
-        sys.stdout.reconfigure(errors="backslashreplace")
     sys.exit(run(sys.argv[1:]))

@@ -1,0 +1,39 @@
+"""What models that bitsandbytes or another library quantizes need, beyond transformers' loading."""
+
+import torch
+from transformers import BitsAndBytesConfig, PreTrainedModel
+
+FLOAT_TYPES = (torch.float16, torch.bfloat16, torch.float32)
+CPU_KERNEL_OUTPUTS, CPU_KERNEL_INPUTS = 32, 64  # it takes only multiples of these
+
+
+def bitsandbytes_config(bits: int, dtype: torch.dtype) -> BitsAndBytesConfig:
+    return BitsAndBytesConfig(
+        load_in_8bit=bits == 8,
+        load_in_4bit=bits == 4,
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_compute_dtype=dtype,
+    )
+
+
+def convert_floats(model: PreTrainedModel, dtype: torch.dtype) -> None:
+    """In a checkpoint of bitsandbytes, transformers leaves all weights in their stored type."""
+    in_float32 = model._keep_in_fp32_modules_strict or ()
+    for name, weight in model.named_parameters():
+        is_float = type(weight) is torch.nn.Parameter and weight.dtype in FLOAT_TYPES
+        if (
+            is_float
+            and name.endswith(("weight", "bias"))
+            and not any(p in name for p in in_float32)
+        ):
+            weight.data = weight.data.to(dtype)
+
+
+def spare_narrow_layers(model: PreTrainedModel) -> None:
+    """bitsandbytes' kernel for AVX-512 fails on a layer with 16 outputs, say. Its plain path works."""
+    for layer in model.modules():
+        if getattr(layer, "support_avx512bf16_for_cpu", False):
+            is_odd = (
+                layer.out_features % CPU_KERNEL_OUTPUTS or layer.in_features % CPU_KERNEL_INPUTS
+            )
+            layer.support_avx512bf16_for_cpu = not is_odd
