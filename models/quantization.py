@@ -30,7 +30,7 @@ def convert_floats(model: PreTrainedModel, dtype: torch.dtype) -> None:
 
 
 def spare_narrow_layers(model: PreTrainedModel) -> None:
-    """bitsandbytes' kernel for AVX-512 fails on a layer with 16 outputs, say. Its plain path works."""
+    """bitsandbytes' kernel for AVX-512 fails on a narrow layer, where its plain path works."""
     for layer in model.modules():
         if getattr(layer, "support_avx512bf16_for_cpu", False):
             is_odd = (
