@@ -85,6 +85,11 @@ class Request(Settings):
         return system, turns or [{"role": "user", "content": self.prompt}]
 
 
+def with_system(system: str | None, turns: list[Any]) -> list[Any]:
+    """`system` of None leaves the template its own system prompt."""
+    return turns if system is None else [{"role": "system", "content": system}, *turns]
+
+
 def opening_record(request: Request, model: Mapping[str, Any], warnings: Sequence[str]) -> Record:
     settings = request.model_dump(mode="json", exclude={"prompt", "messages"})
     record = blank_record(dict(model), settings)

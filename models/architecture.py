@@ -24,12 +24,15 @@ LOADING_MARKS = (
 )  # fmt: skip
 
 
+def has_own_code(config: Any) -> bool:
+    return "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or {})
+
+
 def auto_class(config: Any, name: str, needs_whole: bool) -> Any:
     """`needs_whole` is for an adapter that was trained on all of a multimodal model."""
-    has_own_code = "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or {})
-    is_causal = has_own_code or type(config) in MODEL_FOR_CAUSAL_LM_MAPPING
+    is_causal = has_own_code(config) or type(config) in MODEL_FOR_CAUSAL_LM_MAPPING
     is_multimodal = type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-    if not has_own_code and (config.is_encoder_decoder or not (is_causal or is_multimodal)):
+    if not has_own_code(config) and (config.is_encoder_decoder or not (is_causal or is_multimodal)):
         raise LabError(
             f"{name} is a {config.model_type} model, which is not a causal language model. "
             "Choose one that continues a text."

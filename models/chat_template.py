@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from itertools import combinations
 from typing import Any
 
-from decoding.protocol import LabError, in_brief
+from decoding.protocol import LabError
+from models import hub
 
 Messages = Sequence[Mapping[str, Any]]
 
@@ -101,7 +102,7 @@ class ChatTemplate:
             else m
             for m in messages
         ]
-        try:
+        with hub.blaming(f"The chat template {self._name} refuses the conversation"):
             text: str = self._tokenizer.apply_chat_template(
                 shaped,
                 chat_template=self._source,
@@ -110,11 +111,6 @@ class ChatTemplate:
                 continue_final_message=chat.is_open,
                 **chat.variables,
             )
-        except Exception as error:  # a template is a program, and may raise anything
-            detail = in_brief(error) or type(error).__name__
-            raise LabError(
-                f"The chat template {self._name} refuses the conversation: {detail}"
-            ) from error
         return text
 
     def _check_arrival(self, chat: Chat, messages: Messages, in_parts: Collection[str]) -> None:

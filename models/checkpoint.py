@@ -38,9 +38,10 @@ class Checkpoint:
             self.context_limit = context_length(self.text_config)
         self.tokenizer = load_tokenizer(spec, self.config)
         self.prompter = Prompter(self.tokenizer, spec.chat_template)
+        stated = generation_configs(spec)
         with hub.reading(f"the end tokens of {spec.lora or spec.base}"):
-            self.end_tokens = end_tokens(spec, self.config, self.tokenizer)
-        self.generation_config = {k: v for c in generation_configs(spec) for k, v in c.items()}
+            self.end_tokens = end_tokens(spec, self.config, self.tokenizer, stated)
+        self.generation_config = {k: v for c in stated for k, v in c.items()}
         self.vocab_size = max(rows, len(self.tokenizer))
         if self.adapter:
             trained = self.adapter.trained_rows(model) or self.adapter.trained_rows(
@@ -62,9 +63,7 @@ class Checkpoint:
 
     @property
     def has_remote_code(self) -> bool:
-        return self.spec.trust_remote_code and "AutoModelForCausalLM" in (
-            getattr(self.config, "auto_map", None) or {}
-        )
+        return self.spec.trust_remote_code and architecture.has_own_code(self.config)
 
     def skeleton(self, dtype: torch.dtype) -> PreTrainedModel:
         trust = self.spec.trust_remote_code

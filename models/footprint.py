@@ -1,7 +1,6 @@
 """How much memory a model's weights will take."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import nn
@@ -11,6 +10,7 @@ from transformers.pytorch_utils import Conv1D
 from transformers.quantizers.auto import get_hf_quantizer
 
 from models.checkpoint import Checkpoint
+from models.quantization import quantization_config
 
 NF4_WEIGHTS_A_SCALE_BYTE = 16  # a float32 for each block of 64
 INT8_WORKING_BYTES = 6  # torch multiplies by a layer in float32, and then in 16 bits
@@ -32,11 +32,12 @@ def _as_loaded(model: PreTrainedModel, size: int) -> Footprint:
     return Footprint(size, size, size if is_tied else size - _embedding_bytes(model))
 
 
-def quantized_footprint(checkpoint: Checkpoint, dtype: torch.dtype, asked: Any) -> Footprint:
+def quantized_footprint(checkpoint: Checkpoint, dtype: torch.dtype) -> Footprint:
     """transformers' quantizer knows which layers it leaves alone, as bitsandbytes does experts,
     and whether it must unpack the checkpoint on this machine, as it often must for MXFP4."""
     model, place = checkpoint.skeleton(dtype), {"": "cpu"}
     model.config.quantization_config = checkpoint.quantization
+    asked = quantization_config(checkpoint.spec, dtype)
     quantizer, _, _ = get_hf_quantizer(model.config, asked, place, True, {})
     if quantizer:
         quantizer.preprocess_model(model=model, dtype=dtype, device_map=place)

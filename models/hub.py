@@ -50,26 +50,27 @@ def fetch(name: str, filename: str) -> Path:
         raise LabError(_explain(name, filename, error)) from error
 
 
-def has_file(name: str, filename: str) -> bool:
+def find(name: str, filename: str) -> Path | None:
+    """A file that may be absent."""
     try:
-        return bool(fetch(name, filename))
+        return fetch(name, filename)
     except LabError:
-        return False
+        return None
 
 
 def fetch_model(name: str, gguf_file: str | None) -> None:
     """The file that says what a model is."""
-    if not gguf_file and not has_file(name, "config.json") and any(Path(name).glob("*.gguf")):
+    if not gguf_file and any(Path(name).glob("*.gguf")) and not find(name, "config.json"):
         raise LabError(f"The folder {name} holds GGUF files. Choose one with gguf_file.")
     fetch(name, gguf_file or "config.json")
 
 
 def read_json(name: str, filename: str) -> dict[str, Any]:
     """Empty if there is no such file."""
-    if not has_file(name, filename):
+    if not (path := find(name, filename)):
         return {}
     with reading(f"the {filename} of {name}"):
-        return dict(json.loads(fetch(name, filename).read_bytes()))
+        return dict(json.loads(path.read_bytes()))
 
 
 def split_gguf(location: str) -> tuple[str, str | None]:

@@ -6,7 +6,7 @@ import os
 from dataclasses import dataclass
 
 import torch
-from transformers import GgufConfig, PreTrainedModel
+from transformers import PreTrainedModel
 
 from decoding.protocol import Extension, LabError, Runner, Variant
 from models import hub
@@ -14,7 +14,7 @@ from models.architecture import TRANSPARENT_WRAPPERS, text_model
 from models.kv import KVLayout
 from models.linear import Int8Linear, PackedLinear, Packer, replace_linears
 from models.lora import attach_adapter, resize_embeddings
-from models.quantization import convert_floats, spare_narrow_layers
+from models.quantization import convert_floats, quantization_config, spare_narrow_layers
 from models.recipe import Recipe
 from models.runners import general, lean
 from models.runners.plain import PlainRunner
@@ -77,10 +77,8 @@ def _read_weights(recipe: Recipe) -> PreTrainedModel:
     checkpoint, spec, hardware = recipe.checkpoint, recipe.checkpoint.spec, recipe.hardware
     config = copy.deepcopy(checkpoint.config)
     options = {"dtype": recipe.float_dtype, **hardware.loading_options(spreads=not spec.is_draft)}
-    if spec.gguf_file:  # left packed, its weights would need code from the Hub
-        options["quantization_config"] = GgufConfig(dequantize=True)
-    elif spec.bits:
-        options["quantization_config"] = recipe.bitsandbytes
+    if asked := quantization_config(spec, recipe.float_dtype):
+        options["quantization_config"] = asked
     elif recipe.kernels and recipe.dtype != torch.float32:
         # In the file's own type the weights are only mapped, and packing converts them.
         config.dtype, options["dtype"] = None, "auto"

@@ -9,7 +9,7 @@ import torch
 from peft import PeftModel
 from peft.tuners import lora
 from torch import nn
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedModel
 
 from decoding.protocol import LabError, in_brief
 from models.adapter import OLD_MULTIMODAL_KEYS, Adapter
@@ -61,8 +61,8 @@ def _follow_replication(model: PreTrainedModel, adapter: Adapter) -> None:
             )
         config.layer_types = [kinds[index] for index in origins]
     for module in model.modules():
-        if isinstance(vars(module).get("config"), PreTrainedConfig):
-            module.config = config if type(module.config) is type(config) else module.config
+        if type(vars(module).get("config")) is type(config):
+            module.config = config
 
 
 def _is_copy(adapted: PeftModel, key: str) -> bool:

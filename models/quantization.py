@@ -1,16 +1,25 @@
 """What models that bitsandbytes or another library quantizes need, beyond transformers' loading."""
 
+from typing import Any
+
 import torch
-from transformers import BitsAndBytesConfig, PreTrainedModel
+from transformers import BitsAndBytesConfig, GgufConfig, PreTrainedModel
+
+from models.spec import ModelSpec
 
 FLOAT_TYPES = (torch.float16, torch.bfloat16, torch.float32)
 CPU_KERNEL_OUTPUTS, CPU_KERNEL_INPUTS = 32, 64  # it takes only multiples of these
 
 
-def bitsandbytes_config(bits: int, dtype: torch.dtype) -> BitsAndBytesConfig:
+def quantization_config(spec: ModelSpec, dtype: torch.dtype) -> Any:
+    """What `spec` asks of `from_pretrained`, if anything."""
+    if spec.gguf_file:  # left packed, its weights would need code from the Hub
+        return GgufConfig(dequantize=True)
+    if not spec.bits:
+        return None
     return BitsAndBytesConfig(
-        load_in_8bit=bits == 8,
-        load_in_4bit=bits == 4,
+        load_in_8bit=spec.bits == 8,
+        load_in_4bit=spec.bits == 4,
         bnb_4bit_quant_type="nf4",
         bnb_4bit_compute_dtype=dtype,
     )

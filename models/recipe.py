@@ -3,7 +3,6 @@
 from functools import cached_property
 
 import torch
-from transformers import BitsAndBytesConfig
 
 from decoding.protocol import LabError
 from models import hub
@@ -15,7 +14,6 @@ from models.kernels.compiler import Target
 from models.kernels.program import kernel_target
 from models.kernels.selfcheck import matches_torch
 from models.kv import KVLayout
-from models.quantization import bitsandbytes_config
 from models.runners import general
 
 OVERFLOW_IN_FLOAT16 = ("gemma2", "gemma3", "gemma4", "glm4")  # and their variants
@@ -115,15 +113,10 @@ class Recipe:
     def cache_dtype(self) -> torch.dtype:
         return torch.int8 if self.checkpoint.spec.cache_8bit else self.float_dtype
 
-    @property
-    def bitsandbytes(self) -> BitsAndBytesConfig | None:
-        bits = self.checkpoint.spec.bits
-        return bitsandbytes_config(bits, self.float_dtype) if bits else None
-
     @cached_property
     def footprint(self) -> Footprint:
         checkpoint = self.checkpoint
         with hub.reading(checkpoint.spec.base):
             if self.is_quantized:
-                return quantized_footprint(checkpoint, self.float_dtype, self.bitsandbytes)
+                return quantized_footprint(checkpoint, self.float_dtype)
             return float_footprint(checkpoint, self.dtype, self.float_dtype, bool(self.kernels))

@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 from peft import PeftModel
-from transformers import GgufConfig
 
 from models import hub
 from models.adapter import OLD_MULTIMODAL_KEYS
@@ -12,16 +11,14 @@ from models.architecture import text_model
 from models.checkpoint import Checkpoint
 from models.hardware import Hardware
 from models.lora import resize_embeddings
-from models.quantization import bitsandbytes_config, spare_narrow_layers
+from models.quantization import quantization_config, spare_narrow_layers
 
 
 def load_reference(checkpoint: Checkpoint, hardware: Hardware, dtype: torch.dtype) -> Any:
     spec, adapter = checkpoint.spec, checkpoint.adapter
     options = {**spec.base_options, **hardware.loading_options(spreads=not spec.is_draft)}
-    if spec.gguf_file:
-        options["quantization_config"] = GgufConfig(dequantize=True)
-    elif spec.bits:
-        options["quantization_config"] = bitsandbytes_config(spec.bits, dtype)
+    if asked := quantization_config(spec, dtype):
+        options["quantization_config"] = asked
     with hub.reading(f"{spec.base} in transformers"):
         model = checkpoint.auto_class.from_pretrained(spec.base, dtype=dtype, **options)
         spare_narrow_layers(model)

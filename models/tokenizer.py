@@ -18,14 +18,14 @@ GGUF_END_KEYS = ("tokenizer.ggml.eot_token_id", "tokenizer.ggml.eom_token_id")
 
 def _has_tokenizer(name: str) -> bool:
     has_own_code = "auto_map" in hub.read_json(name, "tokenizer_config.json")
-    return has_own_code or any(hub.has_file(name, file) for file in VOCABULARY_FILES)
+    return has_own_code or any(hub.find(name, file) for file in VOCABULARY_FILES)
 
 
 def _stored_template(name: str) -> Any:
     """From each place where transformers has kept one, the newest first."""
-    if hub.has_file(name, "chat_template.jinja"):
+    if path := hub.find(name, "chat_template.jinja"):
         with hub.reading(f"the chat_template.jinja of {name}"):
-            return hub.fetch(name, "chat_template.jinja").read_text("utf-8-sig")
+            return path.read_text("utf-8-sig")
     for filename in ("chat_template.json", "tokenizer_config.json"):
         if template := hub.read_json(name, filename).get("chat_template"):
             is_named = isinstance(template, list)
@@ -36,7 +36,7 @@ def _stored_template(name: str) -> Any:
 def load_tokenizer(spec: ModelSpec, config: Any) -> Any:
     source = spec.tokenizer or (spec.lora if spec.lora and _has_tokenizer(spec.lora) else None)
     options = {"trust_remote_code": spec.trust_remote_code} if source else spec.base_options
-    if source and not hub.has_file(source, "tokenizer_config.json"):
+    if source and not hub.find(source, "tokenizer_config.json"):
         if not _has_tokenizer(source):
             hub.fetch(source, "tokenizer_config.json")  # to say why not
         options["config"] = config  # only the base can say which class reads these files
@@ -61,9 +61,12 @@ def generation_configs(spec: ModelSpec) -> list[dict[str, Any]]:
     return [hub.read_json(name, "generation_config.json") for name in names]
 
 
-def end_tokens(spec: ModelSpec, config: Any, tokenizer: Any) -> frozenset[int]:
-    named = [tokenizer.eos_token_id, *(c.get("eos_token_id") for c in generation_configs(spec))]
-    if not hub.has_file(spec.base, "generation_config.json"):
+def end_tokens(
+    spec: ModelSpec, config: Any, tokenizer: Any, stated: list[dict[str, Any]]
+) -> frozenset[int]:
+    """`stated` is what `generation_configs` gives."""
+    named = [tokenizer.eos_token_id, *(c.get("eos_token_id") for c in stated)]
+    if not stated[0] and not hub.find(spec.base, "generation_config.json"):
         named += [getattr(c, "eos_token_id", None) for c in (config, config.get_text_config(True))]
     if spec.gguf_file:
         metadata, _ = read_gguf_metadata(str(hub.fetch(spec.base, spec.gguf_file)))

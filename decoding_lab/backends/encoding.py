@@ -8,7 +8,7 @@ from decoding.protocol import LabError
 from decoding.task import Guidance
 from decoding_lab.backends.text_stream import TextStream, decode
 from decoding_lab.reasoning import opens_reasoning
-from decoding_lab.request import Request
+from decoding_lab.request import Request, with_system
 from models.chat_template import Chat
 from models.checkpoint import Checkpoint
 from models.prompts import encode_bare, encode_text, ends_in_loose_space
@@ -27,16 +27,11 @@ class Encoded:
     warnings: list[str]
 
 
-def _messages(system: str | None, turns: list[Any]) -> list[Any]:
-    """`system` of None leaves the template its own system prompt."""
-    return turns if system is None else [{"role": "system", "content": system}, *turns]
-
-
 def encode_request(request: Request, checkpoint: Checkpoint, limit: int) -> Encoded:
     """A prompt that is far past `limit` is not tokenized to its end."""
     (system, turns), enough = request.conversation(), FAR_PAST * limit
     tokenizer, variables = checkpoint.tokenizer, request.chat_template_kwargs or {}
-    chat = Chat(_messages(system, turns), request.continues_message, variables)
+    chat = Chat(with_system(system, turns), request.continues_message, variables)
     begun = turns[-1]["content"] if chat.is_open or not request.with_prompt else ""
 
     def encode(text: str, chat: Chat) -> tuple[list[int], list[str]]:
@@ -48,7 +43,7 @@ def encode_request(request: Request, checkpoint: Checkpoint, limit: int) -> Enco
     if request.guidance_scale != 1:
         negative = prompt[-1:]
         if text := request.negative_prompt:
-            negative, more = encode(text, replace(chat, messages=_messages(text, turns)))
+            negative, more = encode(text, replace(chat, messages=with_system(text, turns)))
             warnings += [warning for warning in more if warning not in warnings]
         guidance = Guidance(negative, request.guidance_scale)
     prefix, end = request.prefix_token_ids or [], decode(tokenizer, prompt[-LAST_TOKENS:])
@@ -76,7 +71,7 @@ def _encode_prefix(
     if len(tokens := encode_text(tokenizer, text, enough, add_special_tokens=False)) > enough:
         return tokens
     is_joined = follows or prompt_end[-1:].isspace()
-    for before in (prompt_end if is_joined else "", "", "\n"):
+    for before in (prompt_end, "", "\n") if is_joined else ("", "\n"):
         known, tokens = encode_bare(tokenizer, before), encode_bare(tokenizer, before + text)
         stream = TextStream(tokenizer, follows, [], (), False)
         for token in tokens[len(known) :]:

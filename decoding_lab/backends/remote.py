@@ -16,7 +16,7 @@ from decoding_lab.backends.external import ExternalRun
 from decoding_lab.backends.protocol import Run, Unavailable
 from decoding_lab.model_settings import ModelSettings
 from decoding_lab.presets import wants_rest_of_context
-from decoding_lab.request import Request
+from decoding_lab.request import Request, with_system
 
 FLAGS = {"vllm_url", "vllm_timeout", "base_model", "lora_model", "max_batch_size"}
 ATTEMPTS, FIRST_PAUSE_SECONDS, CONNECT_SECONDS = 5, 0.5, 10
@@ -117,9 +117,7 @@ class Remote:
         body["stream_options"] = {"include_usage": True}
         system, turns = request.conversation()
         if request.with_prompt:
-            body["messages"] = [{"role": "system", "content": system}] * (
-                system is not None
-            ) + turns
+            body["messages"] = with_system(system, turns)
             body["chat_template_kwargs"] = request.chat_template_kwargs or {}
             if request.ends_with_assistant:
                 body["continue_final_message"] = request.continues_message

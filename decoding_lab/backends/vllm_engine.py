@@ -8,19 +8,20 @@ from collections.abc import Callable
 from functools import cached_property
 from itertools import count
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from decoding.protocol import LabError
 from decoding_lab.backends import external
-from decoding_lab.backends.encoding import Encoded, check_length, encode_request
 from decoding_lab.backends.external import ExternalRun
 from decoding_lab.backends.protocol import Run, Unavailable
 from decoding_lab.model_settings import ModelSettings
 from decoding_lab.presets import LONGEST_OPEN_ANSWER, wants_rest_of_context
 from decoding_lab.request import Request
-from models import hub
-from models.checkpoint import Checkpoint
 from models.spec import ModelSpec
+
+if TYPE_CHECKING:  # a refusal need not wait for torch and transformers
+    from decoding_lab.backends.encoding import Encoded
+    from models.checkpoint import Checkpoint
 
 FLAGS = {
     "use_vllm", "vllm_draft_k", "base_model", "lora_model", "tokenizer_path", "dtype", "gpus",
@@ -51,7 +52,9 @@ class Vllm:
         return self
 
     @cached_property
-    def _checkpoint(self) -> Checkpoint:
+    def _checkpoint(self) -> "Checkpoint":
+        from models.checkpoint import Checkpoint
+
         flags = self.flags
         return Checkpoint(
             ModelSpec(
@@ -110,6 +113,8 @@ class Vllm:
     def load(self) -> Self:
         if not importlib.util.find_spec("vllm"):
             raise LabError("use_vllm needs the vllm extra: pip install '.[vllm]'.")
+        from models import hub
+
         if self.flags.gpus:
             os.environ["CUDA_VISIBLE_DEVICES"] = self.flags.gpus
         os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")  # stdout is for results
@@ -125,7 +130,9 @@ class Vllm:
                 self._adapter = requests.LoRARequest("adapter", 1, path)
         return self
 
-    def _encode(self, request: Request) -> Encoded:
+    def _encode(self, request: Request) -> "Encoded":
+        from decoding_lab.backends.encoding import encode_request
+
         request = request.with_defaults(self.defaults(request))
         return encode_request(request, self._checkpoint, self._limit)
 
@@ -133,6 +140,8 @@ class Vllm:
         return len(self._encode(request).prompt), self._limit
 
     def plan(self, request: Request, starts_warm: bool = False) -> Callable[[], Run]:
+        from decoding_lab.backends.encoding import check_length
+
         self.check(request)
         stated, encoded = self._checkpoint.generation_config, self._encode(request)
         request, warnings = external.resolve(request, self.defaults(request), stated)

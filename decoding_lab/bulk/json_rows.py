@@ -80,11 +80,9 @@ def _wrapped_rows(content: dict[str, Any], name: str, column: str | None) -> Ite
 
 
 def read_json(file: TextIO, column: str | None) -> Iterable[Row]:
+    text = file.read().removeprefix(BYTE_ORDER_MARK)
     try:
-        text = file.read().removeprefix(BYTE_ORDER_MARK)
         content = json.loads(text, object_pairs_hook=_without_repeats)
-    except UnicodeError:
-        raise
     except (ValueError, RecursionError) as error:
         hint = " If it has an object a line, name it .jsonl." if "Extra data" in str(error) else ""
         raise LabError(f"{file.name} is not valid JSON: {error}.{hint}") from None

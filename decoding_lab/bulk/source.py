@@ -16,7 +16,7 @@ from decoding_lab.bulk.readers import TEXT_ENDINGS, read_dataset, read_file
 from decoding_lab.bulk.rows import PROMPT_FIELDS, Row, find_field, no_prompt_field, prompt_field
 from decoding_lab.validation import Definitions
 
-MOST_COLUMNS = 1000
+MOST_COLUMNS, MOST_NOTES = 1000, 20
 
 
 def text_encoding(name: str | None) -> str | None:
@@ -119,4 +119,4 @@ def survey(source: Source) -> Survey:
         raise no_prompt_field(source.name, source.column, columns)
     if source.num_ctx and not find_field(columns, "ctxs"):
         raise LabError(f"num_ctx needs passages in a field ctxs, and {source.name} has none.")
-    return Survey(count, digest.hexdigest(), list(columns), first, list(notes))
+    return Survey(count, digest.hexdigest(), list(columns), first, list(notes)[:MOST_NOTES])

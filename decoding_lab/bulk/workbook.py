@@ -57,8 +57,9 @@ def _choose_sheet(path: Path, book: Any, name: str | None, column: str | None) -
     sheets = {sheet.title: sheet for sheet in book.worksheets}
     if name in sheets:
         return sheets[name], ""
-    used = [s for s in sheets.values() if any(map(filled, _grids(s)[NO_DELIMITER]))]
-    tables = [sheet for sheet in used if credible_headers(_grids(sheet), column)] or used
+    grids = {sheet: _grids(sheet) for sheet in sheets.values()}
+    used = [sheet for sheet in grids if any(map(filled, grids[sheet][NO_DELIMITER]))]
+    tables = [sheet for sheet in used if credible_headers(grids[sheet], column)] or used
     if name or len(tables) > 1:
         names = ", ".join(map(repr, sheets))
         raise LabError(f"{path} has the sheets {names}. Choose one with --sheet.")

@@ -17,7 +17,6 @@ from decoding_lab.model_settings import ModelSettings
 from decoding_lab.settings import STRING_LISTS, Settings
 from decoding_lab.validation import parse
 
-MOST_NOTES = 20
 _FreeText = Annotated[str, Parameter(allow_leading_hyphen=True)]
 _Json = Annotated[str, Parameter(metavar="JSON")]
 _Strings = Annotated[list[str], Parameter(json_list=False, allow_leading_hyphen=True)]
@@ -56,7 +55,7 @@ def given(flags: Mapping[str, Any] | None) -> dict[str, Any]:
 
 
 def report_notes(source: Source, found: Survey) -> None:
-    for note in found.notes[:MOST_NOTES]:
+    for note in found.notes:
         say(f"Warning: {source.name}: {note}")
 
 

@@ -70,9 +70,8 @@ def print_stream(stream: Iterable[Record]) -> Record:
     """Print an answer as it grows. Into a pipe or file, its text goes unchanged."""
     shown = thought = 0
     for record in stream:
-        if thinking := record.get("reasoning_content", "")[
-            thought:
-        ]:  # a server's, no part of the text
+        # A server may give its thinking apart from the text.
+        if thinking := record.get("reasoning_content", "")[thought:]:
             thought += len(thinking)
             print(inert(thinking), end="", file=sys.stderr, flush=True)
         piece = record["text"][shown:]

@@ -28,7 +28,7 @@ from decoding_lab.settings import Settings
 from decoding_lab.validation import parse
 
 MOST_ROWS = 100_000
-SHOWN_ROWS, SHOWN_CHARACTERS, SHOWN_NOTES = 200, 600, 20
+SHOWN_ROWS, SHOWN_CHARACTERS = 200, 600
 KEPT_SECONDS = 24 * 3600
 RESULTS = "decoding-lab-results"
 
@@ -119,6 +119,6 @@ def _progress(run: BulkRun, rows: list[dict[str, Any]]) -> dict[str, Any]:
         "total": tally.total,
         "text": tally.progress_line(),
         "rows": rows,
-        "notes": run.survey.notes[:SHOWN_NOTES],
+        "notes": run.survey.notes,
         "file": str(run.output) if tally.written else None,
     }

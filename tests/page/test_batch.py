@@ -10,6 +10,16 @@ from tests.passes import slow_down
 from tests.serving import lab_of, wait_until
 
 
+def run_file(visitor, path):
+    """Returns the Batch tab."""
+    tab = visitor.page.locator("#batch")
+    visitor.tab("Batch")
+    tab.locator("input[type=file]").set_input_files(path)
+    expect(tab).to_contain_text(path.name)
+    visitor.run("Run file")
+    return tab
+
+
 def test_a_file_is_uploaded_stopped_resumed_and_downloaded(
     visit, server, lab, tmp_path, monkeypatch
 ):
@@ -19,11 +29,7 @@ def test_a_file_is_uploaded_stopped_resumed_and_downloaded(
             (*row, "ignore_eos" if row is rows[0] else 1) for row in rows
         )
     visitor = visit()
-    page, tab = visitor.page, visitor.page.locator("#batch")
-    visitor.tab("Batch")
-    tab.locator("input[type=file]").set_input_files(tmp_path / "in.csv")
-    expect(tab).to_contain_text("in.csv")
-    visitor.run("Run file")
+    page, tab = visitor.page, run_file(visitor, tmp_path / "in.csv")
     expect(visitor.alert).to_contain_text("in.csv has no obvious prompt field")
     tab.get_by_text("Column, rows and passages").click()
     tab.get_by_label("column").fill("query")
@@ -59,11 +65,7 @@ def test_only_uploads_are_read(server, tmp_path):
 def test_a_file_in_another_encoding(visit, tmp_path):
     (tmp_path / "in.csv").write_bytes("May\nprompt,max_new_tokens\ncafé,1".encode("cp1252"))
     visitor = visit()
-    tab = visitor.page.locator("#batch")
-    visitor.tab("Batch")
-    tab.locator("input[type=file]").set_input_files(tmp_path / "in.csv")
-    expect(tab).to_contain_text("in.csv")
-    visitor.run("Run file")
+    tab = run_file(visitor, tmp_path / "in.csv")
     expect(visitor.alert).to_contain_text("CSV UTF-8")
     tab.get_by_text("Encoding, column").click()
     tab.get_by_label("encoding").fill("cp1252")
