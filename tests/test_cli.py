@@ -150,3 +150,8 @@ def test_a_narrow_stdout_gets_escapes(base):
         capture_output=True,
     )
     assert (result.returncode, result.stdout.decode("cp1252")) == (0, "\\u957fé\n")
+
+
+def test_bench_refuses_an_encoding_without_a_file(command):
+    status, _, errors = command("bench", "--encoding", "cp1252")
+    assert status == 2 and "--encoding needs --data_file" in errors

@@ -19,7 +19,10 @@ from models.hardware import Hardware
 from models.kv import KVLayout
 from models.recipe import Recipe
 from models.runners.general import GeneralRunner
+from models.runners.trial import plain_runner
 from models.spec import ModelSpec
+from tests.oracles import reference_logits
+from tests.remote_code import OldConfig, OldModel
 from tests.tiny import VOCAB_SIZE, make_model, save_model
 
 
@@ -85,3 +88,12 @@ def test_through_the_real_worker_of_zero_gpu(base):
     report = json.loads(result.stdout.splitlines()[-1])
     assert report["tokens"] == [50, 50] and report["durations"] == [14, 26]
     assert "top_k cannot be -1" in report["error"]
+
+
+def test_zero_gpu_uses_no_cache_that_it_could_not_try(monkeypatch):
+    monkeypatch.setenv("SPACES_ZERO_GPU", "true")
+    model = OldModel(OldConfig(style="broken")).eval()
+    runner = plain_runner(model, VOCAB_SIZE, is_float32=True)
+    context = runner.open(4, Variant())
+    *_, (logits,) = [runner.run([Extension(context, part, 1)]) for part in ([5, 6, 7], [8])]
+    assert logits[0] == pytest.approx(reference_logits(model, [5, 6, 7, 8])[-1], abs=1e-4)

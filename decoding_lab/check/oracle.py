@@ -27,6 +27,7 @@ class Agreement:
 
 
 def _log_softmax(logits: Logits) -> Logits:
+    """By torch, so that a fault in the engine's own would show."""
     return torch.from_numpy(logits).log_softmax(-1).numpy()
 
 

@@ -110,6 +110,8 @@ def bench(
         raise LabError("--gguf needs llama.cpp. Install it with `pip install llama-cpp-python`.")
     check_output("output", output, [".json"], overwrite)
     check_output("output", plot := output.with_suffix(".png"), [".png"], overwrite)
+    if encoding and not data_file:
+        raise LabError("--encoding needs --data_file.")
     data_file = data_file or OWN_PROMPTS
     prompts = read_prompts(
         checked_rows(data_file=data_file, encoding=encoding), data_file, per_category

@@ -7,7 +7,7 @@ from transformers import PreTrainedModel
 
 from decoding.protocol import Extension, LabError, Logits, Variant
 from models.lora import TokenScales
-from models.runners.caching import Caching, ways_to_cache
+from models.runners.caching import OLD_KEYWORD, Caching, ways_to_cache
 from models.runners.plain import PlainRunner
 from models.zero_gpu import is_zero_gpu
 
@@ -42,8 +42,8 @@ def _read_in_pieces(runner: PlainRunner, start: list[int], end: list[int]) -> Lo
 def plain_runner(model: PreTrainedModel, vocab_size: int, is_float32: bool) -> PlainRunner:
     scales = TokenScales(model)
     runners = [PlainRunner(model, vocab_size, way, scales) for way in ways_to_cache(model)]
-    if is_zero_gpu():  # which cannot compute yet
-        return runners[0]
+    if is_zero_gpu():  # which cannot compute yet, and older code's cache is only a guess
+        return next(runner for runner in runners if runner.caching.keyword != OLD_KEYWORD)
     uncached = PlainRunner(model, vocab_size, Caching(), scales)
     ordinary_tokens = np.linspace(vocab_size // 8, vocab_size // 2, 3 * HALF, dtype=int)
     start, end, other = ordinary_tokens.reshape(3, HALF).tolist()
