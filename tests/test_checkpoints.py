@@ -40,7 +40,9 @@ def assert_matches(lab, reference, tolerance=1e-3):
 @pytest.mark.parametrize("architecture", ["llama", "phi3"], ids=["lean", "general"])
 @pytest.mark.parametrize("stored", [torch.bfloat16, torch.float32], ids=str)
 @pytest.mark.parametrize("sharing", ["tied", "overlapping"])
-def test_layers_that_share_memory(tmp_path, architecture, stored, sharing):
+@pytest.mark.parametrize("is_mapped", [True, False], ids=["mapped", "read"])
+def test_layers_that_share_memory(tmp_path, architecture, stored, sharing, is_mapped):
+    """Pages that are given back too soon return from a mapped file, and are otherwise zeros."""
     model = make_model(architecture).to(stored)
     model.config.save_pretrained(tmp_path)
     make_tokenizer().save_pretrained(tmp_path)
@@ -50,7 +52,7 @@ def test_layers_that_share_memory(tmp_path, architecture, stored, sharing):
         weights[name] = both[: len(both) // 2]
         twin = weights[name] if sharing == "tied" else both[3 : 3 + len(both) // 2]
         weights[name.replace(".0.", ".1.")] = twin
-    torch.save(weights, tmp_path / "pytorch_model.bin")
+    torch.save(weights, tmp_path / "pytorch_model.bin", _use_new_zipfile_serialization=is_mapped)
     reference = load_reference(tmp_path)
     assert_matches(load(tmp_path), reference)
     rounded = our_logits(load(tmp_path, "bfloat16"), TOKENS)
