@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from decoding.protocol import Logits
-from decoding.scoring import ContextScorer, Prediction, Steps, log_softmax
+from decoding.sampling.scoring import ContextScorer, Prediction, Steps, log_softmax
 
 
 class GuidedPrediction(Prediction):

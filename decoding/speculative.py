@@ -1,12 +1,12 @@
 """Speculative decoding: draft a few tokens cheaply, and let the target check them in one pass."""
 
-from decoding.answer import Answer
-from decoding.draft_length import DraftLength
-from decoding.drafters import Drafter, Proposal
-from decoding.scoring import Prediction, Scorer, Steps
+from decoding.sampling.answer import Answer
+from decoding.sampling.scoring import Prediction, Scorer, Steps
+from decoding.sampling.trace import Evidence
+from decoding.speculation.draft_length import DraftLength
+from decoding.speculation.drafters import Drafter, Proposal
+from decoding.speculation.verification import Verify, coupled
 from decoding.standard import sample_token
-from decoding.trace import Evidence
-from decoding.verification import Verify, coupled
 
 
 def decode(

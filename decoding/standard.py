@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from decoding.answer import Answer
-from decoding.scoring import Scorer, Steps
-from decoding.trace import Evidence
+from decoding.sampling.answer import Answer
+from decoding.sampling.scoring import Scorer, Steps
+from decoding.sampling.trace import Evidence
 
 PREFIX_PIECE = 64  # positions whose logits are held at once
 

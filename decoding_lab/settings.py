@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, JsonValue, StringConstraints, model_validator
 
-from decoding.draft_length import LONGEST_DRAFT
+from decoding.speculation.draft_length import LONGEST_DRAFT
 from decoding_lab.validation import Definitions, from_json_text
 
 LONGEST_TEXT = 2_000_000

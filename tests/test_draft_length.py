@@ -8,10 +8,10 @@ from statistics import mean
 import numpy as np
 import pytest
 
-from decoding.decoder import Decoder
-from decoding.engine import Limits
-from decoding.sampling import Sampling
-from decoding.task import Speculation, Task
+from decoding.engine.decoder import Decoder
+from decoding.engine.scheduler import Limits
+from decoding.engine.task import Speculation, Task
+from decoding.sampling.sampler import Sampling
 
 SIZE = 500
 ONE_HOT = np.eye(SIZE, dtype=np.float32) * 7.5

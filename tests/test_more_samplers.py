@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from scipy.special import softmax
 from scipy.stats import chi2_contingency
 
-from decoding.sampling import Sampler, Sampling
+from decoding.sampling.sampler import Sampler, Sampling
 from tests.conftest import MODES
 
 SAMPLERS = {

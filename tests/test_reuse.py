@@ -2,7 +2,7 @@
 
 import pytest
 
-from decoding.kept import KEPT_JOBS
+from decoding.engine.prefix_cache import KEPT_JOBS
 from decoding_lab import Lab
 from models.kernels.program import kernel_target
 from tests.conftest import MODES

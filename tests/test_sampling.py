@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from scipy.stats import chisquare
 
 from decoding.protocol import LabError
-from decoding.sampling import Sampler, Sampling
+from decoding.sampling.sampler import Sampler, Sampling
 
 
 def dense(distribution):

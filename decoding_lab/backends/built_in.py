@@ -4,8 +4,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from decoding.decoder import Decoder
-from decoding.engine import Limits
+from decoding.engine.decoder import Decoder
+from decoding.engine.scheduler import Limits
 from decoding.protocol import REWIND_TOKENS, LabError
 from decoding_lab.backends.encoding import encode_request
 from decoding_lab.backends.generation import Generation

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from decoding.engine.task import Guidance
 from decoding.protocol import LabError
-from decoding.task import Guidance
 from decoding_lab.backends.text_stream import TextStream, decode
 from decoding_lab.reasoning import opens_reasoning
 from decoding_lab.request import Request, with_system

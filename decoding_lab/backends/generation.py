@@ -2,8 +2,8 @@
 
 from typing import Any, cast
 
-from decoding import trace
-from decoding.decoder import Decoder
+from decoding.engine.decoder import Decoder
+from decoding.sampling import trace
 from decoding_lab.backends.planning import Plan
 from decoding_lab.backends.text_stream import TextStream, TokenNames
 from decoding_lab.records import Candidate, Record, Stats, Token

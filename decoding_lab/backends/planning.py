@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass, fields, replace
 from typing import TYPE_CHECKING, Any
 
+from decoding.engine.task import Speculation, Task
 from decoding.protocol import UNLIMITED, LabError
-from decoding.sampling import Sampling
-from decoding.task import Speculation, Task
+from decoding.sampling.sampler import Sampling
 from decoding_lab.backends.encoding import Encoded, check_length, encode_request
 from decoding_lab.backends.idle import idle_settings
 from decoding_lab.presets import LONGEST_OPEN_ANSWER, wants_rest_of_context, with_preset

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from decoding.task import Task
+from decoding.engine.task import Task
 from decoding_lab.backends.planning import make_plan
 from decoding_lab.backends.setup import Setup
 from decoding_lab.bench.contenders import Timing

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from decoding.engine.task import Task
 from decoding.protocol import LabError
-from decoding.task import Task
 from decoding_lab.backends.planning import make_plan
 from decoding_lab.lab import Lab, built_in
 from decoding_lab.records import Record

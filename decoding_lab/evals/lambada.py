@@ -4,11 +4,11 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from decoding.answer import Answer
-from decoding.job import Job
+from decoding.engine.job import Job
+from decoding.engine.task import Guidance, Task
 from decoding.protocol import LabError
-from decoding.sampling import Sampling
-from decoding.task import Guidance, Task
+from decoding.sampling.answer import Answer
+from decoding.sampling.sampler import Sampling
 from decoding_lab.bulk.rows import Row
 from decoding_lab.lab import Lab, built_in
 

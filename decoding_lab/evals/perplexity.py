@@ -11,7 +11,7 @@ import psutil
 from matplotlib.figure import Figure
 
 from decoding.protocol import Extension, LabError
-from decoding.scoring import log_normaliser
+from decoding.sampling.scoring import log_normaliser
 from decoding_lab.backends.built_in import BuiltIn
 
 PIECE = 64  # tokens in a pass

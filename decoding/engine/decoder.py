@@ -6,17 +6,17 @@ from functools import partial
 from statistics import fmean
 
 from decoding import speculative, standard
-from decoding.answer import Answer, Clock
-from decoding.costs import CostsByLoad
-from decoding.draft_length import CostLength, DraftLength, HeuristicLength
-from decoding.drafters import Drafter, LookupDrafter, ModelDrafter
-from decoding.engine import Engine, Limits
-from decoding.job import Job
+from decoding.engine.job import Job
+from decoding.engine.scheduler import Engine, Limits
+from decoding.engine.task import Speculation, Task
 from decoding.protocol import Extension, Logits, Runner
-from decoding.sampling import Sampler
-from decoding.scoring import Steps
-from decoding.task import Speculation, Task
-from decoding.verification import RULES
+from decoding.sampling.answer import Answer, Clock
+from decoding.sampling.sampler import Sampler
+from decoding.sampling.scoring import Steps
+from decoding.speculation.costs import CostsByLoad
+from decoding.speculation.draft_length import CostLength, DraftLength, HeuristicLength
+from decoding.speculation.drafters import Drafter, LookupDrafter, ModelDrafter
+from decoding.speculation.verification import RULES
 
 
 class Decoder:

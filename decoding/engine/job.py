@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from decoding.protocol import Context, Extension, Logits, Runner, Variant
-from decoding.scoring import Steps
+from decoding.sampling.scoring import Steps
 
 
 class Wanted:

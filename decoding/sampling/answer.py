@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Literal
 
-from decoding.sampling import Sampler
-from decoding.trace import Evidence, Origin, TokenTrace, explain
+from decoding.sampling.sampler import Sampler
+from decoding.sampling.trace import Evidence, Origin, TokenTrace, explain
 
 Clock = Callable[[], float]
 

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable, Sequence
 
-from decoding.job import Job, Wanted
-from decoding.kept import KeptContexts
+from decoding.engine.job import Job, Wanted
+from decoding.engine.prefix_cache import KeptContexts
 from decoding.protocol import Context
-from decoding.tokens import common_length
+from decoding.sampling.tokens import common_length
 
 WORTH_WAITING = 8  # tokens of a prefix that another job is about to compute
 WORTH_TAKING, MOST_LOST = 256, 8  # tokens whose copy would be slow, and that taking them may lose

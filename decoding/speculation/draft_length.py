@@ -3,8 +3,8 @@
 import math
 from collections.abc import Callable, Sequence
 
-from decoding.costs import Costs
-from decoding.drafters import Proposal
+from decoding.speculation.costs import Costs
+from decoding.speculation.drafters import Proposal
 
 LONGEST_DRAFT = 64
 

@@ -8,9 +8,9 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from decoding.job import Job, Wanted
-from decoding.kept import KeptContexts
-from decoding.prefixes import copy_prefixes
+from decoding.engine.job import Job, Wanted
+from decoding.engine.prefix_cache import KeptContexts
+from decoding.engine.prefix_reuse import copy_prefixes
 from decoding.protocol import Extension, LabError, Logits, Runner
 
 Share = list[tuple[Wanted, Extension]]

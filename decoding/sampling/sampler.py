@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from decoding import filters, noise, penalties
-from decoding.filters import Places, Probabilities
 from decoding.protocol import LabError, Logits
-from decoding.tokens import GrowingText
+from decoding.sampling import filters, noise, penalties
+from decoding.sampling.filters import Places, Probabilities
+from decoding.sampling.tokens import GrowingText
 
 
 @dataclass(frozen=True)

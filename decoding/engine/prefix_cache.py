@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from decoding.job import Job
+from decoding.engine.job import Job
 from decoding.protocol import Context
 
 KEPT_JOBS = 32

@@ -7,9 +7,9 @@ from typing import Protocol
 import numpy as np
 
 from decoding.protocol import Logits
-from decoding.sampling import Distribution, Sampler
-from decoding.scoring import Scorer, Steps, log_normaliser
-from decoding.tokens import GrowingText, followers
+from decoding.sampling.sampler import Distribution, Sampler
+from decoding.sampling.scoring import Scorer, Steps, log_normaliser
+from decoding.sampling.tokens import GrowingText, followers
 
 LONGEST_MATCH = 16
 

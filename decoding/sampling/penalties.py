@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from decoding.protocol import Logits
-from decoding.tokens import Tokens, followers
+from decoding.sampling.tokens import Tokens, followers
 
 LONGEST_REPEAT, LARGEST_PENALTY = 50, 1e30  # so that DRY's power stays finite
 

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from decoding.engine.job import Job
 from decoding.guidance import GuidedScorer
-from decoding.job import Job
 from decoding.protocol import UNLIMITED, Runner, Variant
-from decoding.sampling import Sampling
-from decoding.scoring import ContextScorer, Scorer
+from decoding.sampling.sampler import Sampling
+from decoding.sampling.scoring import ContextScorer, Scorer
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from typing import Protocol, TypeVar
 import numpy as np
 
 from decoding.protocol import Context, Extension, Logits
-from decoding.tokens import common_length, settled_length
+from decoding.sampling.tokens import common_length, settled_length
 
 Result = TypeVar("Result")
 

@@ -4,9 +4,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from decoding import noise
-from decoding.drafters import Proposal
-from decoding.sampling import Distribution, Sampler
+from decoding.sampling import noise
+from decoding.sampling.sampler import Distribution, Sampler
+from decoding.speculation.drafters import Proposal
 
 Verify = Callable[[Proposal, Distribution, Sampler, int], int]
 

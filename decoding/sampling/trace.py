@@ -5,10 +5,10 @@ from typing import Literal
 
 import numpy as np
 
-from decoding.filters import ranked
 from decoding.protocol import Logits
-from decoding.sampling import Distribution, Sampler
-from decoding.scoring import Prediction, log_normaliser
+from decoding.sampling.filters import ranked
+from decoding.sampling.sampler import Distribution, Sampler
+from decoding.sampling.scoring import Prediction, log_normaliser
 
 Origin = Literal["target", "draft", "correction", "bonus", "prefix"]
 LOWEST_LOGPROB = -9999.0  # stands for minus infinity, which JSON lacks

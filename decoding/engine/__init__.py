@@ -1,0 +1,1 @@
+"""Runs many answers at once: jobs, the scheduler and the prefix cache."""
