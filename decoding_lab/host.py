@@ -14,7 +14,7 @@ from decoding_lab.backends.protocol import Unavailable
 from decoding_lab.backends.setup import Setup
 from decoding_lab.lab import Lab, backend_of, built_in, load_lab
 from decoding_lab.model_settings import ModelSettings
-from models.hardware import Hardware
+from models.loading.hardware import Hardware
 
 GRACE_SECONDS = 20  # for running answers to end, before their model goes
 HEADROOM = 1.3  # times a model's weights, to load it beside the old one

@@ -18,7 +18,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from decoding_lab import Lab, LabError
 from decoding_lab.lab import built_in
-from models.quiet import silence_libraries
+from models.loading.quiet import silence_libraries
 from tests.oracles import reference_logits
 from tests.passes import run_together
 from tests.shrinking import shrunken_config, shrunken_model

@@ -10,8 +10,8 @@ from huggingface_hub import errors
 from decoding_lab import Lab, LabError
 from decoding_lab.backends.setup import Setup
 from decoding_lab.lab import built_in
-from models import hardware, hub
-from models.prompts import encode_text
+from models.loading import hardware, hub
+from models.text.prompts import encode_text
 from tests.tiny import TEMPLATE, make_model, make_tokenizer, save_model
 
 USER = {"role": "user", "content": "Hi"}

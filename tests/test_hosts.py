@@ -12,15 +12,15 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from decoding.protocol import Extension, Variant
 from decoding_lab import Lab, LabError
 from decoding_lab.page.zero_gpu import seconds_for
-from models import torch_attention
-from models.batch import Batch
-from models.checkpoint import Checkpoint
-from models.hardware import Hardware
-from models.kv import KVLayout
-from models.recipe import Recipe
+from models.cache.kv import KVLayout
+from models.loading.checkpoint import Checkpoint
+from models.loading.hardware import Hardware
+from models.loading.load_plan import Recipe
+from models.loading.spec import ModelSpec
+from models.runners import torch_attention
+from models.runners.batch import Batch
 from models.runners.general import GeneralRunner
 from models.runners.trial import plain_runner
-from models.spec import ModelSpec
 from tests.oracles import reference_logits
 from tests.remote_code import OldConfig, OldModel
 from tests.tiny import VOCAB_SIZE, make_model, save_model

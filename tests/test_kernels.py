@@ -9,13 +9,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from decoding.protocol import UNLIMITED, Extension, Variant
-from models.attention import add_attention
-from models.batch import Batch
+from models.cache.kv import KVLayout, Slot
+from models.cache.positions import Window
 from models.kernels import selfcheck
 from models.kernels.packed import Arena, PackedMatrix, new_rows, pad
 from models.kernels.program import Program, kernel_target
-from models.kv import KVLayout, Slot
-from models.positions import Window
+from models.runners.attention import add_attention
+from models.runners.batch import Batch
 
 HOST = kernel_target()
 pytestmark = pytest.mark.skipif(HOST is None, reason="the kernels do not run on this machine")

@@ -8,7 +8,7 @@ import torch
 from decoding_lab import Lab, LabError
 from decoding_lab.backends.setup import Setup
 from decoding_lab.model_settings import ModelSettings
-from models.hardware import Hardware
+from models.loading.hardware import Hardware
 from tests.oracles import runner_of
 from tests.shrinking import shrunken_model
 from tests.tiny import make_tokenizer, save_model

@@ -13,7 +13,7 @@ from decoding_lab.model_settings import ModelSettings
 from decoding_lab.request import Request
 from decoding_lab.snippets import snippets
 from decoding_lab.validation import parse
-from models.chat_template import Chat, ChatTemplate
+from models.text.chat_template import Chat, ChatTemplate
 from tests.conftest import GUIDED
 from tests.tiny import TEMPLATE, make_tokenizer, save_model
 

@@ -4,13 +4,13 @@ import torch
 
 from decoding.protocol import Extension, Variant
 from decoding_lab import Lab, LabError
-from models.batch import Batch
+from models.cache.kv import KVLayout, Slot
 from models.kernels.program import kernel_target
-from models.kv import KVLayout, Slot
 from models.runners import lean
+from models.runners.batch import Batch
 from models.runners.general import GeneralRunner
 from models.runners.plain import PlainRunner
-from models.torch_attention import TorchAttention
+from models.runners.torch_attention import TorchAttention
 from tests.conftest import GUIDED, SPECULATIVE
 from tests.oracles import (
     chat_tokens,

@@ -26,7 +26,7 @@ from decoding_lab.page import answers, catalog, channel
 from decoding_lab.page.loading import chosen_flags
 from decoding_lab.page.markdown import render
 from decoding_lab.request import Request
-from models.hardware import Hardware
+from models.loading.hardware import Hardware
 from tests.conftest import MODES
 from tests.passes import slow_down
 from tests.serving import free_port, wait_until

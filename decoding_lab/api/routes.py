@@ -16,7 +16,7 @@ from decoding_lab.api.errors import ApiError, as_api_error, error_response
 from decoding_lab.figures import model_name
 from decoding_lab.host import Host
 from decoding_lab.lab import built_in
-from models.zero_gpu import is_zero_gpu
+from models.loading.zero_gpu import is_zero_gpu
 
 METHODS = ["GET", "POST", "PUT", "PATCH", "DELETE"]
 

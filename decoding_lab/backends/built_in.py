@@ -12,7 +12,7 @@ from decoding_lab.backends.generation import Generation
 from decoding_lab.backends.planning import make_plan
 from decoding_lab.backends.protocol import Run, Unavailable
 from decoding_lab.request import Request
-from models.loading import LoadedModel
+from models.loading.weights import LoadedModel
 
 if TYPE_CHECKING:
     from decoding_lab.backends.setup import Setup

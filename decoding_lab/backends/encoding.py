@@ -9,9 +9,9 @@ from decoding.protocol import LabError
 from decoding_lab.backends.text_stream import TextStream, decode
 from decoding_lab.reasoning import opens_reasoning
 from decoding_lab.request import Request, with_system
-from models.chat_template import Chat
-from models.checkpoint import Checkpoint
-from models.prompts import encode_bare, encode_text, ends_in_loose_space
+from models.loading.checkpoint import Checkpoint
+from models.text.chat_template import Chat
+from models.text.prompts import encode_bare, encode_text, ends_in_loose_space
 
 FAR_PAST = 2  # times the context
 LAST_TOKENS = 24  # of a prompt: enough to tell how it ends

@@ -9,7 +9,7 @@ from decoding_lab.backends.text_stream import TextStream, TokenNames
 from decoding_lab.records import Candidate, Record, Stats, Token
 from decoding_lab.request import opening_record
 from decoding_lab.validation import message_of
-from models.checkpoint import Checkpoint
+from models.loading.checkpoint import Checkpoint
 
 
 class Generation:

@@ -8,14 +8,14 @@ from decoding_lab.backends.built_in import BuiltIn
 from decoding_lab.backends.planning import make_plan
 from decoding_lab.model_settings import ModelSettings
 from decoding_lab.request import Request
-from models import hub
-from models.checkpoint import Checkpoint
-from models.hardware import Hardware
-from models.loading import load_model
-from models.positions import Window
-from models.quiet import silence_libraries
-from models.recipe import Recipe
-from models.spec import ModelSpec
+from models.cache.positions import Window
+from models.loading import hub
+from models.loading.checkpoint import Checkpoint
+from models.loading.hardware import Hardware
+from models.loading.load_plan import Recipe
+from models.loading.quiet import silence_libraries
+from models.loading.spec import ModelSpec
+from models.loading.weights import load_model
 
 MOST_AUTO_STRETCH = 8  # times the trained length
 

@@ -17,11 +17,11 @@ from decoding_lab.backends.protocol import Run, Unavailable
 from decoding_lab.model_settings import ModelSettings
 from decoding_lab.presets import LONGEST_OPEN_ANSWER, wants_rest_of_context
 from decoding_lab.request import Request
-from models.spec import ModelSpec
+from models.loading.spec import ModelSpec
 
 if TYPE_CHECKING:  # a refusal need not wait for torch and transformers
     from decoding_lab.backends.encoding import Encoded
-    from models.checkpoint import Checkpoint
+    from models.loading.checkpoint import Checkpoint
 
 FLAGS = {
     "use_vllm", "vllm_draft_k", "base_model", "lora_model", "tokenizer_path", "dtype", "gpus",
@@ -53,7 +53,7 @@ class Vllm:
 
     @cached_property
     def _checkpoint(self) -> "Checkpoint":
-        from models.checkpoint import Checkpoint
+        from models.loading.checkpoint import Checkpoint
 
         flags = self.flags
         return Checkpoint(
@@ -113,7 +113,7 @@ class Vllm:
     def load(self) -> Self:
         if not importlib.util.find_spec("vllm"):
             raise LabError("use_vllm needs the vllm extra: pip install '.[vllm]'.")
-        from models import hub
+        from models.loading import hub
 
         if self.flags.gpus:
             os.environ["CUDA_VISIBLE_DEVICES"] = self.flags.gpus

@@ -12,8 +12,8 @@ from decoding_lab.backends.setup import Setup
 from decoding_lab.bench.contenders import Timing
 from decoding_lab.request import Request
 from decoding_lab.validation import parse
-from models import hub
-from models.reference import load_reference
+from models.loading import hub
+from models.loading.reference import load_reference
 
 
 def _task(request: dict[str, Any], setup: Setup) -> tuple[Task, list[int]]:

@@ -12,7 +12,7 @@ from transformers.pytorch_utils import Conv1D
 from decoding.protocol import Logits
 from decoding_lab.backends.setup import Setup
 from decoding_lab.check.trials import Answer
-from models.reference import load_reference
+from models.loading.reference import load_reference
 
 HEADROOM = 1.3  # times the weights
 LEAST_ALLOWED_GAP = 0.002  # in log-probability

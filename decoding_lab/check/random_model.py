@@ -11,7 +11,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast
 
 from decoding.protocol import LabError
-from models.architecture import skeleton
+from models.loading.architecture import skeleton
 
 SHAPES = {  # hidden size, MLP size, layers, heads, KV heads
     "llama-tiny": (64, 128, 2, 4, 2),

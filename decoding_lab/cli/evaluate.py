@@ -18,7 +18,7 @@ from decoding_lab.lab import built_in
 from decoding_lab.model_settings import ModelSettings
 from decoding_lab.settings import Settings
 from decoding_lab.validation import parse
-from models.prompts import encode_text
+from models.text.prompts import encode_text
 
 EVAL_FORMAT = 1
 evaluate = cyclopts.App(name="eval", help="Measure quality under a setting.")

@@ -13,7 +13,7 @@ from decoding.protocol import LabError
 from decoding_lab.access import Access, parse_logins
 from decoding_lab.cli.flags import ModelFlags, RequestFlags, given, load
 from decoding_lab.cli.terminal import say
-from models.zero_gpu import is_zero_gpu
+from models.loading.zero_gpu import is_zero_gpu
 
 Port = Annotated[
     int, Parameter(env_var="GRADIO_SERVER_PORT", validator=validators.Number(gte=1, lte=65535))

@@ -7,7 +7,7 @@ from decoding_lab.bulk.source import Source
 from decoding_lab.model_settings import FLAG_NEEDS, LOCATIONS, ModelSettings
 from decoding_lab.settings import STRING_LISTS, TUNED_BY, Settings, group_of
 from decoding_lab.validation import Definitions
-from models.prompts import BUILT_IN_TEMPLATES
+from models.text.prompts import BUILT_IN_TEMPLATES
 
 # A control shows only under these conditions, which `static/catalog.js` tests, or where
 # the setting of that name is on.

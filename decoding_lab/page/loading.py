@@ -17,8 +17,8 @@ from decoding_lab.model_settings import LOCATIONS, ModelSettings
 from decoding_lab.page.channel import Updates, ticks
 from decoding_lab.page.controls import PAGE_FLAGS
 from decoding_lab.validation import parse
-from models import hub
-from models.prompts import BUILT_IN_TEMPLATES
+from models.loading import hub
+from models.text.prompts import BUILT_IN_TEMPLATES
 
 
 def locations(flags: ModelSettings) -> list[str]:

@@ -12,7 +12,7 @@ from decoding_lab.page.channel import Updates
 from decoding_lab.presets import wants_rest_of_context
 from decoding_lab.settings import Settings
 from decoding_lab.validation import message_of, parse
-from models.zero_gpu import is_zero_gpu
+from models.loading.zero_gpu import is_zero_gpu
 
 # A call may be charged 1.5 times what it declares, and an anonymous visitor has 120 s a day.
 MOST_SECONDS = 60

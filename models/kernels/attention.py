@@ -10,12 +10,12 @@ from collections.abc import Iterator
 
 import torch
 
+from models.cache.kv import KEY_BLOCK
+from models.cache.positions import Window
 from models.kernels.cache import Head, Place
 from models.kernels.compiler import BLOCK_ROWS, Target
 from models.kernels.floats import exp, join, load_split
 from models.kernels.language import CACHE_LINE, F32, I32, I64, Array, Code, Value, Variable
-from models.kv import KEY_BLOCK
-from models.positions import Window
 
 BUSY_PANELS = 4  # a core needs this many independent panels of sums to keep its multipliers busy
 

@@ -12,11 +12,11 @@ from dataclasses import dataclass
 
 import torch
 
-from models.batch import PLACE_WIDTH
+from models.cache.kv import cell_width
 from models.kernels.compiler import Target
 from models.kernels.floats import STORAGE, narrow
 from models.kernels.language import F32, I8, I64, Array, Code, Value
-from models.kv import cell_width
+from models.runners.batch import PLACE_WIDTH
 
 
 class Place:

@@ -6,10 +6,10 @@ from itertools import accumulate
 import torch
 import torch.nn.functional as F
 
+from models.cache.memory import map_bytes
 from models.kernels import matmul
 from models.kernels.compiler import Target
 from models.kernels.program import Program
-from models.memory import map_bytes
 
 ALIGNMENT = 32  # rows are padded with zeros to the widest panel, so no kernel has a remainder loop
 LONGEST_GROUP = 256  # int8 inputs that share a scale; past 512 an int32 sum could overflow

@@ -6,14 +6,14 @@ import torch
 from transformers import PreTrainedModel
 
 from decoding.protocol import REWIND_TOKENS, Extension, Logits, Variant
-from models.attention import IMPLEMENTATION, KernelAttention
-from models.batch import Batch
+from models.cache.kv import KVLayout, Slot
+from models.cache.rotation import Rotation
 from models.kernels.compiler import Target
-from models.kv import KVLayout, Slot
-from models.lora import TokenScales
-from models.rotation import Rotation
+from models.loading.lora import TokenScales
 from models.runners import GPU_PASS_TOKENS, PASS_TOKENS
-from models.torch_attention import TorchAttention
+from models.runners.attention import IMPLEMENTATION, KernelAttention
+from models.runners.batch import Batch
+from models.runners.torch_attention import TorchAttention
 
 # Each of these is tested against transformers. Others may keep state outside their attention.
 ARCHITECTURES = frozenset(

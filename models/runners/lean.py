@@ -9,16 +9,16 @@ from peft.tuners import lora
 from transformers import PreTrainedModel
 
 from decoding.protocol import REWIND_TOKENS, UNLIMITED, Extension, Logits, Variant
-from models.attention import add_attention
-from models.batch import PLACE_WIDTH, Batch
+from models.cache.kv import KVLayout, Slot
+from models.cache.positions import Rope
 from models.kernels import rowwise
 from models.kernels.packed import PackedMatrix, aligned, new_rows, pad
 from models.kernels.program import Program
-from models.kv import KVLayout, Slot
-from models.linear import Packer
-from models.lora import ADAPTER, is_plain_lora
-from models.positions import Rope
+from models.loading.lora import ADAPTER, is_plain_lora
 from models.runners import PASS_TOKENS
+from models.runners.attention import add_attention
+from models.runners.batch import PLACE_WIDTH, Batch
+from models.runners.linear import Packer
 
 ARCHITECTURES = frozenset({"llama", "mistral", "qwen2", "qwen3"})
 KEPT_PROGRAMS = 48

@@ -10,7 +10,7 @@ import torch
 from transformers import PreTrainedModel
 
 from decoding.protocol import UNLIMITED, Context, Extension, Logits, Variant
-from models.lora import TokenScales
+from models.loading.lora import TokenScales
 from models.runners import PASS_TOKENS
 from models.runners.caching import Caching
 

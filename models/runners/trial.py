@@ -6,10 +6,10 @@ import numpy as np
 from transformers import PreTrainedModel
 
 from decoding.protocol import Extension, LabError, Logits, Variant
-from models.lora import TokenScales
+from models.loading.lora import TokenScales
+from models.loading.zero_gpu import is_zero_gpu
 from models.runners.caching import OLD_KEYWORD, Caching, ways_to_cache
 from models.runners.plain import PlainRunner
-from models.zero_gpu import is_zero_gpu
 
 HALF = 5  # of the tokens in a trial text
 # Errors that count as rounding, as shares of what another beginning does to the logits.

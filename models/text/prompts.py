@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from decoding.protocol import UNLIMITED, LabError
-from models import hub
-from models.chat_template import FOLDED, Chat, ChatTemplate, fold_system_messages, unread
+from models.loading import hub
+from models.text.chat_template import FOLDED, Chat, ChatTemplate, fold_system_messages, unread
 
 CHARACTERS_TO_SUSPECT = 4  # for each token that is enough
 PIECE_CHARACTERS = 16_384
@@ -54,7 +54,7 @@ def ends_in_loose_space(tokenizer: Any, text: str) -> bool:
 
 def _template_source(choice: str) -> str:
     if choice in BUILT_IN_TEMPLATES:
-        return files("models").joinpath(f"templates/{choice}.jinja").read_text("utf-8")
+        return files("models.text").joinpath(f"templates/{choice}.jinja").read_text("utf-8")
     if not Path(choice).is_file():
         raise LabError(
             f"chat_template must be a Jinja file or one of {', '.join(BUILT_IN_TEMPLATES)}, and "

@@ -12,7 +12,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from decoding.protocol import LabError, in_brief
-from models.adapter import OLD_MULTIMODAL_KEYS, Adapter
+from models.loading.adapter import OLD_MULTIMODAL_KEYS, Adapter
 
 ADAPTER = "default"
 LORA_KEYS = (".lora_A.", ".lora_B.", ".lora_embedding_")

@@ -6,8 +6,8 @@ from transformers import AutoTokenizer
 from transformers.integrations.gguf.reader import read_gguf_metadata
 
 from decoding.protocol import LabError
-from models import hub
-from models.spec import ModelSpec
+from models.loading import hub
+from models.loading.spec import ModelSpec
 
 VOCABULARY_FILES = (
     "tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "spiece.model",

@@ -5,13 +5,13 @@ from typing import Any
 import torch
 from peft import PeftModel
 
-from models import hub
-from models.adapter import OLD_MULTIMODAL_KEYS
-from models.architecture import text_model
-from models.checkpoint import Checkpoint
-from models.hardware import Hardware
-from models.lora import resize_embeddings
-from models.quantization import quantization_config, spare_narrow_layers
+from models.loading import hub
+from models.loading.adapter import OLD_MULTIMODAL_KEYS
+from models.loading.architecture import text_model
+from models.loading.checkpoint import Checkpoint
+from models.loading.hardware import Hardware
+from models.loading.lora import resize_embeddings
+from models.loading.quantization import quantization_config, spare_narrow_layers
 
 
 def load_reference(checkpoint: Checkpoint, hardware: Hardware, dtype: torch.dtype) -> Any:

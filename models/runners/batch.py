@@ -6,8 +6,8 @@ from typing import cast
 import numpy as np
 
 from decoding.protocol import Extension, Logits
-from models.kv import Slot
-from models.positions import Window
+from models.cache.kv import Slot
+from models.cache.positions import Window
 
 PLACE_WIDTH = 4
 

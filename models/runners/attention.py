@@ -6,13 +6,13 @@ import torch
 from transformers import AttentionInterface
 
 from decoding.protocol import UNLIMITED
-from models.batch import Batch
+from models.cache.kv import KVLayout
+from models.cache.rotation import Rotation
 from models.kernels.attention import attend
 from models.kernels.cache import store
 from models.kernels.compiler import BLOCK_ROWS, Target
 from models.kernels.program import Program
-from models.kv import KVLayout
-from models.rotation import Rotation
+from models.runners.batch import Batch
 
 IMPLEMENTATION = "decoding_lab"
 

@@ -5,15 +5,15 @@ from functools import cached_property
 import torch
 
 from decoding.protocol import LabError
-from models import hub
-from models.checkpoint import Checkpoint
-from models.context_length import dynamic_rope
-from models.footprint import Footprint, float_footprint, quantized_footprint
-from models.hardware import Hardware
+from models.cache.kv import KVLayout
 from models.kernels.compiler import Target
 from models.kernels.program import kernel_target
 from models.kernels.selfcheck import matches_torch
-from models.kv import KVLayout
+from models.loading import hub
+from models.loading.checkpoint import Checkpoint
+from models.loading.context_length import dynamic_rope
+from models.loading.footprint import Footprint, float_footprint, quantized_footprint
+from models.loading.hardware import Hardware
 from models.runners import general
 
 OVERFLOW_IN_FLOAT16 = ("gemma2", "gemma3", "gemma4", "glm4")  # and their variants

@@ -9,17 +9,17 @@ import torch
 from transformers import PreTrainedModel
 
 from decoding.protocol import Extension, LabError, Runner, Variant
-from models import hub
-from models.architecture import TRANSPARENT_WRAPPERS, text_model
-from models.kv import KVLayout
-from models.linear import Int8Linear, PackedLinear, Packer, replace_linears
-from models.lora import attach_adapter, resize_embeddings
-from models.quantization import convert_floats, quantization_config, spare_narrow_layers
-from models.recipe import Recipe
+from models.cache.kv import KVLayout
+from models.loading import hub
+from models.loading.architecture import TRANSPARENT_WRAPPERS, text_model
+from models.loading.load_plan import Recipe
+from models.loading.lora import attach_adapter, resize_embeddings
+from models.loading.quantization import convert_floats, quantization_config, spare_narrow_layers
+from models.loading.zero_gpu import is_zero_gpu
 from models.runners import general, lean
+from models.runners.linear import Int8Linear, PackedLinear, Packer, replace_linears
 from models.runners.plain import PlainRunner
 from models.runners.trial import plain_runner
-from models.zero_gpu import is_zero_gpu
 
 
 @dataclass(frozen=True)

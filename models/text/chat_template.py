@@ -8,7 +8,7 @@ from itertools import combinations
 from typing import Any
 
 from decoding.protocol import LabError
-from models import hub
+from models.loading import hub
 
 Messages = Sequence[Mapping[str, Any]]
 

@@ -7,12 +7,12 @@ import torch
 from transformers import AutoConfig, PreTrainedModel
 
 from decoding.protocol import LabError
-from models import architecture, hub
-from models.adapter import Adapter
-from models.context_length import context_length, trained_length
-from models.prompts import Prompter
-from models.spec import ModelSpec
-from models.tokenizer import end_tokens, generation_configs, load_tokenizer
+from models.loading import architecture, hub
+from models.loading.adapter import Adapter
+from models.loading.context_length import context_length, trained_length
+from models.loading.spec import ModelSpec
+from models.loading.tokenizer_files import end_tokens, generation_configs, load_tokenizer
+from models.text.prompts import Prompter
 
 
 class Checkpoint:

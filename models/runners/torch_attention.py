@@ -9,9 +9,9 @@ import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.bias import causal_lower_right
 
-from models.batch import Batch
-from models.kv import SCALE_BYTES, KVLayout
-from models.positions import Window
+from models.cache.kv import SCALE_BYTES, KVLayout
+from models.cache.positions import Window
+from models.runners.batch import Batch
 
 
 def _pack(vectors: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

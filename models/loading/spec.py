@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from models.positions import Window
+from models.cache.positions import Window
 
 
 @dataclass(frozen=True)

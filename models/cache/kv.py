@@ -8,8 +8,8 @@ import torch
 from transformers import PreTrainedConfig
 
 from decoding.protocol import REWIND_TOKENS, Context, Runner, Variant
-from models.memory import map_bytes
-from models.positions import Window
+from models.cache.memory import map_bytes
+from models.cache.positions import Window
 
 SCALE_BYTES = 4  # for each vector of an 8-bit cache
 KEY_BLOCK = 64  # cells that the CPU kernels read, and so copy, as one

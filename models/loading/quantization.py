@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from transformers import BitsAndBytesConfig, GgufConfig, PreTrainedModel
 
-from models.spec import ModelSpec
+from models.loading.spec import ModelSpec
 
 FLOAT_TYPES = (torch.float16, torch.bfloat16, torch.float32)
 CPU_KERNEL_OUTPUTS, CPU_KERNEL_INPUTS = 32, 64  # it takes only multiples of these

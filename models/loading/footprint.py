@@ -9,8 +9,8 @@ from transformers.integrations.accelerate import compute_module_sizes
 from transformers.pytorch_utils import Conv1D
 from transformers.quantizers.auto import get_hf_quantizer
 
-from models.checkpoint import Checkpoint
-from models.quantization import quantization_config
+from models.loading.checkpoint import Checkpoint
+from models.loading.quantization import quantization_config
 
 NF4_WEIGHTS_A_SCALE_BYTE = 16  # a float32 for each block of 64
 INT8_WORKING_BYTES = 6  # torch multiplies by a layer in float32, and then in 16 bits

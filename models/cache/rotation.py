@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from models.positions import Angles, Rope, Window
+from models.cache.positions import Angles, Rope, Window
 
 
 def _cos_and_sin(angles: Angles, gain: float, like: torch.Tensor) -> torch.Tensor:

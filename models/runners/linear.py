@@ -16,7 +16,7 @@ from transformers.pytorch_utils import Conv1D
 from models.kernels.compiler import Target
 from models.kernels.packed import Arena, PackedMatrix, new_rows
 from models.kernels.program import Program
-from models.lora import is_plain_lora
+from models.loading.lora import is_plain_lora
 
 Dense: TypeAlias = nn.Linear | Conv1D
 NARROW_ROWS = 6  # up to here a product is about as quick as preparing it, so that is done once
