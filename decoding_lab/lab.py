@@ -8,15 +8,15 @@ from collections.abc import Generator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, cast
 
 from decoding_lab.backends.protocol import Backend, Prepared
-from decoding_lab.lanes import lane_requests, open_lanes
-from decoding_lab.model_settings import ModelSettings
+from decoding_lab.backends.streams import follow, last
 from decoding_lab.records import Record
-from decoding_lab.request import Request
-from decoding_lab.streams import follow, last
-from decoding_lab.validation import parse
+from decoding_lab.settings.lanes import lane_requests, open_lanes
+from decoding_lab.settings.model_flags import ModelSettings
+from decoding_lab.settings.request import Request
+from decoding_lab.settings.validation import parse
 
 if TYPE_CHECKING:
-    from decoding_lab.backends.built_in import BuiltIn
+    from decoding_lab.backends.built_in.backend import BuiltIn
 
 
 class Lab:
@@ -72,7 +72,7 @@ def prepare(flags: ModelSettings) -> Prepared:
         from decoding_lab.backends.vllm_engine import Vllm
 
         return Vllm(flags)
-    from decoding_lab.backends.setup import Setup
+    from decoding_lab.backends.built_in.setup import Setup
 
     return Setup(flags)
 

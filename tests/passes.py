@@ -2,7 +2,7 @@
 
 import time
 
-from decoding_lab.streams import last
+from decoding_lab.backends.streams import last
 from tests.oracles import runner_of
 
 

@@ -5,8 +5,8 @@ from itertools import groupby
 from pathlib import Path
 
 from decoding_lab.bulk.source import Source
-from decoding_lab.model_settings import ModelSettings
-from decoding_lab.settings import Settings, group_of
+from decoding_lab.settings.definitions import Settings, group_of
+from decoding_lab.settings.model_flags import ModelSettings
 
 PAGE = Path(__file__).parents[1] / "docs" / "settings.md"
 OPENING = """# Settings

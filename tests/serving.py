@@ -9,9 +9,9 @@ from types import SimpleNamespace
 import pytest
 
 from decoding_lab import Lab
-from decoding_lab.access import Access
-from decoding_lab.host import Host
-from decoding_lab.serving import Address, launch
+from decoding_lab.server.access import Access
+from decoding_lab.server.host import Host
+from decoding_lab.server.launch import Address, launch
 
 os.environ["GRADIO_ANALYTICS_ENABLED"] = "False"
 PRIVATE = Access(is_public=False)

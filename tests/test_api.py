@@ -14,9 +14,9 @@ from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from decoding_lab import Lab
-from decoding_lab.access import Access
-from decoding_lab.api import completions, fields
-from decoding_lab.request import Request
+from decoding_lab.server.access import Access
+from decoding_lab.server.api import completions, fields
+from decoding_lab.settings.request import Request
 from tests.conftest import MODES
 from tests.load import run_load
 from tests.oracles import engine_of

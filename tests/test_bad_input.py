@@ -8,7 +8,7 @@ import torch
 from huggingface_hub import errors
 
 from decoding_lab import Lab, LabError
-from decoding_lab.backends.setup import Setup
+from decoding_lab.backends.built_in.setup import Setup
 from decoding_lab.lab import built_in
 from models.loading import hardware, hub
 from models.text.prompts import encode_text

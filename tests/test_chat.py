@@ -3,10 +3,10 @@ import io
 import pytest
 
 from decoding_lab import Lab
-from decoding_lab.chat import fit_history
+from decoding_lab.backends.chat import fit_history
 from decoding_lab.cli import run
 from decoding_lab.lab import backend_of
-from decoding_lab.request import Request
+from decoding_lab.settings.request import Request
 from tests.conftest import GUIDED
 
 

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from decoding_lab.backends.setup import Setup
+from decoding_lab.backends.built_in.setup import Setup
 from decoding_lab.cli import run
 from decoding_lab.cli.compare import parse_lane
 from decoding_lab.cli.terminal import inert

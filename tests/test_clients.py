@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from tokenizers import AddedToken
 
 from decoding_lab import Lab
-from decoding_lab.reasoning import split
+from decoding_lab.results.reasoning import split
 from tests.serving import lab_of, serve
 from tests.tiny import LETTERS, make_tokenizer, save_model
 

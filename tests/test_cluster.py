@@ -11,7 +11,7 @@ import pytest
 
 from decoding_lab import LabError
 from decoding_lab.bulk import cluster
-from decoding_lab.model_settings import ModelSettings
+from decoding_lab.settings.model_flags import ModelSettings
 from tests.serving import wait_until
 from tests.test_bulk import ARGUMENTS, MIXED, save, tokens
 

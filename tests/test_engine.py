@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from decoding_lab import Lab
+from decoding_lab.backends.streams import last
 from decoding_lab.lab import backend_of
-from decoding_lab.request import Request
-from decoding_lab.streams import last
+from decoding_lab.settings.request import Request
 from tests.conftest import GUIDED, MODES
 from tests.oracles import engine_of, our_logits
 from tests.passes import run_together, watch_passes

@@ -11,7 +11,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 from decoding.protocol import Extension, Variant
 from decoding_lab import Lab, LabError
-from decoding_lab.page.zero_gpu import seconds_for
+from decoding_lab.server.page.zero_gpu import seconds_for
 from models.cache.kv import KVLayout
 from models.loading.checkpoint import Checkpoint
 from models.loading.hardware import Hardware

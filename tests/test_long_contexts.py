@@ -9,7 +9,7 @@ from scipy.special import log_softmax
 
 from decoding.protocol import Extension, Variant
 from decoding_lab import Lab, LabError
-from decoding_lab.chat import fit_history
+from decoding_lab.backends.chat import fit_history
 from decoding_lab.cli import run
 from decoding_lab.lab import built_in
 from tests.conftest import MODES

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from decoding_lab import Lab, LabError
-from decoding_lab.backends.setup import Setup
-from decoding_lab.model_settings import ModelSettings
+from decoding_lab.backends.built_in.setup import Setup
+from decoding_lab.settings.model_flags import ModelSettings
 from models.loading.hardware import Hardware
 from tests.oracles import runner_of
 from tests.shrinking import shrunken_model

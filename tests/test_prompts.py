@@ -7,12 +7,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from decoding_lab import Lab, LabError
-from decoding_lab.backends.planning import make_plan
+from decoding_lab.backends.built_in.planning import make_plan
 from decoding_lab.lab import built_in, prepare
-from decoding_lab.model_settings import ModelSettings
-from decoding_lab.request import Request
-from decoding_lab.snippets import snippets
-from decoding_lab.validation import parse
+from decoding_lab.results.snippets import snippets
+from decoding_lab.settings.model_flags import ModelSettings
+from decoding_lab.settings.request import Request
+from decoding_lab.settings.validation import parse
 from models.text.chat_template import Chat, ChatTemplate
 from tests.conftest import GUIDED
 from tests.tiny import TEMPLATE, make_tokenizer, save_model

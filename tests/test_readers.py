@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from decoding_lab import LabError
 from decoding_lab.bulk.questions import Questions
 from decoding_lab.bulk.source import Source, survey
-from decoding_lab.validation import parse
+from decoding_lab.settings.validation import parse
 
 ROWS = [{"prompt": "Why, then?", "note": "é"}, {"prompt": 'Say "a;b"\nnow', "note": "x"}]
 BODY = '"Why, then?"|é\n"Say ""a;b""\nnow"|x\n'

@@ -17,15 +17,15 @@ import pytest
 from transformers import PreTrainedModel
 
 from decoding_lab import Lab, LabError
-from decoding_lab import host as host_module
-from decoding_lab.access import Access
 from decoding_lab.cli import run
-from decoding_lab.host import Host
-from decoding_lab.model_settings import ModelSettings
-from decoding_lab.page import answers, catalog, channel
-from decoding_lab.page.loading import chosen_flags
-from decoding_lab.page.markdown import render
-from decoding_lab.request import Request
+from decoding_lab.server import host as host_module
+from decoding_lab.server.access import Access
+from decoding_lab.server.host import Host
+from decoding_lab.server.page import answers, catalog, channel
+from decoding_lab.server.page.loading import chosen_flags
+from decoding_lab.server.page.markdown import render
+from decoding_lab.settings.model_flags import ModelSettings
+from decoding_lab.settings.request import Request
 from models.loading.hardware import Hardware
 from tests.conftest import MODES
 from tests.passes import slow_down

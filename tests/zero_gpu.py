@@ -8,9 +8,9 @@ from unittest.mock import Mock, patch
 import gradio as gr
 
 from decoding_lab import Lab
-from decoding_lab.access import Access
-from decoding_lab.host import Host
-from decoding_lab.page.blocks import build_page
+from decoding_lab.server.access import Access
+from decoding_lab.server.host import Host
+from decoding_lab.server.page.blocks import build_page
 
 durations = []
 

@@ -7,8 +7,8 @@ from typing import Any
 from decoding.engine.task import Guidance
 from decoding.protocol import LabError
 from decoding_lab.backends.text_stream import TextStream, decode
-from decoding_lab.reasoning import opens_reasoning
-from decoding_lab.request import Request, with_system
+from decoding_lab.results.reasoning import opens_reasoning
+from decoding_lab.settings.request import Request, with_system
 from models.loading.checkpoint import Checkpoint
 from models.text.chat_template import Chat
 from models.text.prompts import encode_bare, encode_text, ends_in_loose_space

@@ -6,11 +6,11 @@ from typing import Any, Literal
 
 from decoding.protocol import LabError
 from decoding_lab.backends.idle import idle_prompt_settings
-from decoding_lab.presets import with_preset
 from decoding_lab.records import Record
-from decoding_lab.request import Request, opening_record
-from decoding_lab.seeds import draw_seed
-from decoding_lab.validation import Definitions, message_of
+from decoding_lab.settings.presets import with_preset
+from decoding_lab.settings.request import Request, opening_record
+from decoding_lab.settings.seeds import draw_seed
+from decoding_lab.settings.validation import Definitions, message_of
 
 # These have the same name and meaning in vLLM.
 SAMPLING = (

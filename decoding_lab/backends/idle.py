@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from decoding_lab.request import Request
-from decoding_lab.settings import TUNED_BY, Settings
+from decoding_lab.settings.definitions import TUNED_BY, Settings
+from decoding_lab.settings.request import Request
 
 
 def idle_prompt_settings(request: Request, defaults: dict[str, Any]) -> list[str]:

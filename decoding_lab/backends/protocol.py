@@ -4,9 +4,9 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 from decoding.protocol import LabError
-from decoding_lab.model_settings import ModelSettings
 from decoding_lab.records import Record
-from decoding_lab.request import Request
+from decoding_lab.settings.model_flags import ModelSettings
+from decoding_lab.settings.request import Request
 
 
 class Unavailable(LabError):

@@ -14,9 +14,9 @@ from decoding.protocol import LabError, in_brief
 from decoding_lab.backends import external
 from decoding_lab.backends.external import ExternalRun
 from decoding_lab.backends.protocol import Run, Unavailable
-from decoding_lab.model_settings import ModelSettings
-from decoding_lab.presets import wants_rest_of_context
-from decoding_lab.request import Request, with_system
+from decoding_lab.settings.model_flags import ModelSettings
+from decoding_lab.settings.presets import wants_rest_of_context
+from decoding_lab.settings.request import Request, with_system
 
 FLAGS = {"vllm_url", "vllm_timeout", "base_model", "lora_model", "max_batch_size"}
 ATTEMPTS, FIRST_PAUSE_SECONDS, CONNECT_SECONDS = 5, 0.5, 10

@@ -6,7 +6,7 @@ from typing import Any
 
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-from decoding_lab.reasoning import settled
+from decoding_lab.results.reasoning import settled
 
 INCOMPLETE = "\ufffd"
 LONGEST_CHARACTER = 4  # bytes, and so tokens

@@ -14,9 +14,9 @@ from decoding.protocol import LabError
 from decoding_lab.backends import external
 from decoding_lab.backends.external import ExternalRun
 from decoding_lab.backends.protocol import Run, Unavailable
-from decoding_lab.model_settings import ModelSettings
-from decoding_lab.presets import LONGEST_OPEN_ANSWER, wants_rest_of_context
-from decoding_lab.request import Request
+from decoding_lab.settings.model_flags import ModelSettings
+from decoding_lab.settings.presets import LONGEST_OPEN_ANSWER, wants_rest_of_context
+from decoding_lab.settings.request import Request
 from models.loading.spec import ModelSpec
 
 if TYPE_CHECKING:  # a refusal need not wait for torch and transformers

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from decoding_lab.backends.planning import make_plan
+from decoding_lab.backends.built_in.planning import make_plan
 from decoding_lab.bench import machine
 from decoding_lab.bench.batch_peers import llama_cpp_batch, transformers_batches
 from decoding_lab.bench.contenders import Jobs, Throughput
@@ -14,8 +14,8 @@ from decoding_lab.bench.peers import TransformersPeer
 from decoding_lab.bench.prompts import Prompt
 from decoding_lab.bench.run import BENCH_FORMAT
 from decoding_lab.lab import Lab, built_in
-from decoding_lab.request import Request
-from decoding_lab.validation import parse
+from decoding_lab.settings.request import Request
+from decoding_lab.settings.validation import parse
 
 GREEDY = {"temperature": 0, "repetition_penalty": 1, "ignore_eos": True}
 SINGLE_JOBS = 4

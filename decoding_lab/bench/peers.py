@@ -7,11 +7,11 @@ from typing import Any
 import torch
 
 from decoding.engine.task import Task
-from decoding_lab.backends.planning import make_plan
-from decoding_lab.backends.setup import Setup
+from decoding_lab.backends.built_in.planning import make_plan
+from decoding_lab.backends.built_in.setup import Setup
 from decoding_lab.bench.contenders import Timing
-from decoding_lab.request import Request
-from decoding_lab.validation import parse
+from decoding_lab.settings.request import Request
+from decoding_lab.settings.validation import parse
 from models.loading import hub
 from models.loading.reference import load_reference
 

@@ -8,7 +8,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from decoding_lab.figures import gigabytes, model_line
+from decoding_lab.results.figures import gigabytes, model_line
 
 Spread = dict[str, float] | None
 

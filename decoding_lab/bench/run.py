@@ -6,14 +6,14 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from decoding_lab.backends.planning import make_plan
+from decoding_lab.backends.built_in.planning import make_plan
 from decoding_lab.bench import machine
 from decoding_lab.bench.contenders import Contender, own_contender
 from decoding_lab.bench.peers import LlamaCppPeer, TransformersPeer
 from decoding_lab.bench.prompts import Prompt
 from decoding_lab.lab import Lab, built_in
-from decoding_lab.request import Request
-from decoding_lab.validation import parse
+from decoding_lab.settings.request import Request
+from decoding_lab.settings.validation import parse
 
 BENCH_FORMAT = 1
 WARM_UP = {"prompt": "Count from one to twenty in words.", "max_new_tokens": 8}

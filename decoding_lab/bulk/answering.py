@@ -10,8 +10,8 @@ from decoding_lab.bulk.passages import add_passages
 from decoding_lab.bulk.questions import Questions
 from decoding_lab.bulk.rows import Row, find_field
 from decoding_lab.records import Record, blank_record
-from decoding_lab.request import Request
-from decoding_lab.validation import parse
+from decoding_lab.settings.request import Request
+from decoding_lab.settings.validation import parse
 
 
 @dataclass(frozen=True)

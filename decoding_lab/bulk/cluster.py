@@ -17,8 +17,8 @@ from decoding_lab.bulk.answering import Step, Steps, answer_rows
 from decoding_lab.bulk.questions import Questions
 from decoding_lab.bulk.rows import Row
 from decoding_lab.lab import prepare
-from decoding_lab.model_settings import ModelSettings
 from decoding_lab.records import Record
+from decoding_lab.settings.model_flags import ModelSettings
 
 BATCHES_IN_A_CHUNK = 2
 RETRIES = 3  # for rows whose worker died

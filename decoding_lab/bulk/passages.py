@@ -5,8 +5,8 @@ from typing import Any
 
 from decoding.protocol import LabError
 from decoding_lab.backends.protocol import Backend
-from decoding_lab.request import Request
-from decoding_lab.settings import LONGEST_TEXT
+from decoding_lab.settings.definitions import LONGEST_TEXT
+from decoding_lab.settings.request import Request
 
 
 def _passage(passage: Any, is_chatqa: bool) -> str:

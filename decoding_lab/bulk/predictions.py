@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from decoding.protocol import LabError
-from decoding_lab.model_settings import LOCAL_FLAGS, ModelSettings
-from decoding_lab.presets import left_to_preset
 from decoding_lab.records import RECORD_FORMAT, Record
-from decoding_lab.settings import Settings
-from decoding_lab.validation import parse
+from decoding_lab.settings.definitions import Settings
+from decoding_lab.settings.model_flags import LOCAL_FLAGS, ModelSettings
+from decoding_lab.settings.presets import left_to_preset
+from decoding_lab.settings.validation import parse
 
 ENDINGS = (".jsonl", ".json", ".txt", ".csv")
 CONFIG_NAME = "generation_config.json"

@@ -8,11 +8,11 @@ from typing import Any
 from decoding.protocol import LabError
 from decoding_lab.bulk.rows import ID_FIELDS, Row, find_field, is_setting, plain_name, prompt_field
 from decoding_lab.bulk.source import Source
-from decoding_lab.model_settings import ModelSettings
 from decoding_lab.records import Record
-from decoding_lab.request import Request, overlay
-from decoding_lab.seeds import derive_seed
-from decoding_lab.validation import near_name
+from decoding_lab.settings.model_flags import ModelSettings
+from decoding_lab.settings.request import Request, overlay
+from decoding_lab.settings.seeds import derive_seed
+from decoding_lab.settings.validation import near_name
 
 MISSPELLING_LIKENESS = 0.8
 

@@ -7,7 +7,7 @@ from itertools import islice
 from typing import Any
 
 from decoding.protocol import LabError
-from decoding_lab.request import Request
+from decoding_lab.settings.request import Request
 
 # Where the prompt is, unless `column` says otherwise: the first of these that a row has.
 PROMPT_FIELDS = ("prompt", "instruction", "question", "text", "messages", "turns")

@@ -17,11 +17,11 @@ from decoding_lab.bulk.questions import Questions
 from decoding_lab.bulk.rows import ID_FIELDS, Row, is_setting, plain_name
 from decoding_lab.bulk.source import Source, survey
 from decoding_lab.bulk.tally import Tally
-from decoding_lab.model_settings import LOCAL_FLAGS, ModelSettings
-from decoding_lab.presets import SHARED_NAMES
-from decoding_lab.seeds import draw_seed
-from decoding_lab.settings import Settings
-from decoding_lab.validation import parse
+from decoding_lab.settings.definitions import Settings
+from decoding_lab.settings.model_flags import LOCAL_FLAGS, ModelSettings
+from decoding_lab.settings.presets import SHARED_NAMES
+from decoding_lab.settings.seeds import draw_seed
+from decoding_lab.settings.validation import parse
 
 Answerer = Callable[[Iterable[Row], Questions], Steps]
 RESUMING = "Finished rows are kept, and the same command resumes."

@@ -14,7 +14,7 @@ from pydantic import AfterValidator, Field, model_validator
 from decoding.protocol import LabError
 from decoding_lab.bulk.readers import TEXT_ENDINGS, read_dataset, read_file
 from decoding_lab.bulk.rows import PROMPT_FIELDS, Row, find_field, no_prompt_field, prompt_field
-from decoding_lab.validation import Definitions
+from decoding_lab.settings.validation import Definitions
 
 MOST_COLUMNS, MOST_NOTES = 1000, 20
 

@@ -12,7 +12,7 @@ from typing import Any
 from decoding.protocol import LabError
 from decoding_lab.bulk.header import Header, filled, is_name
 from decoding_lab.bulk.rows import BYTE_ORDER_MARK, PROMPT_FIELDS, Row, is_setting, plain_name
-from decoding_lab.settings import STRING_LISTS, Settings
+from decoding_lab.settings.definitions import STRING_LISTS, Settings
 
 JSON_CELLS = ("messages", "turns", "ctxs", *STRING_LISTS)
 FRACTIONS = {name for name, field in Settings.model_fields.items() if field.annotation is float}

@@ -10,7 +10,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from decoding.protocol import Logits
-from decoding_lab.backends.setup import Setup
+from decoding_lab.backends.built_in.setup import Setup
 from decoding_lab.check.trials import Answer
 from models.loading.reference import load_reference
 

@@ -7,12 +7,12 @@ from typing import Any
 
 from decoding.engine.task import Task
 from decoding.protocol import LabError
-from decoding_lab.backends.planning import make_plan
+from decoding_lab.backends.built_in.planning import make_plan
+from decoding_lab.backends.streams import interleave
 from decoding_lab.lab import Lab, built_in
 from decoding_lab.records import Record
-from decoding_lab.request import Request
-from decoding_lab.streams import interleave
-from decoding_lab.validation import parse
+from decoding_lab.settings.request import Request
+from decoding_lab.settings.validation import parse
 
 # It ends as it began, so that lookup has something to draft.
 PROMPT = (

@@ -7,8 +7,8 @@ from typing import Literal
 
 from decoding_lab.check.oracle import Oracle
 from decoding_lab.check.trials import Answer, Outcome
-from decoding_lab.figures import first_difference
 from decoding_lab.records import Record
+from decoding_lab.results.figures import first_difference
 
 TIE_GAPS = 3  # two scores this many allowed gaps apart may be swapped by rounding
 

@@ -17,7 +17,7 @@ from decoding_lab.cli.evaluate import evaluate
 from decoding_lab.cli.generate import generate
 from decoding_lab.cli.serve import serve
 from decoding_lab.cli.terminal import say
-from decoding_lab.validation import describe
+from decoding_lab.settings.validation import describe
 
 MISTAKE, INTERRUPTED, BROKEN_PIPE = 2, 130, 141
 

@@ -20,8 +20,8 @@ from decoding_lab.cli.flags import (
 )
 from decoding_lab.cli.outputs import check_output, writing
 from decoding_lab.cli.terminal import say
-from decoding_lab.settings import Settings, group_of
-from decoding_lab.validation import parse
+from decoding_lab.settings.definitions import Settings, group_of
+from decoding_lab.settings.validation import parse
 
 PEER_MODES = {"plain": "plain", "guided": "guided", "assisted": "speculative"}
 MODES = "guided,speculative,guided_speculative,lookup"

@@ -18,7 +18,7 @@ from decoding_lab.bulk.source import Source
 from decoding_lab.cli.flags import load, report_notes
 from decoding_lab.cli.terminal import say
 from decoding_lab.lab import backend_of, built_in
-from decoding_lab.model_settings import ModelSettings
+from decoding_lab.settings.model_flags import ModelSettings
 
 LOG_SECONDS = 10  # between lines of progress, where stderr is no terminal
 MOST_WARNINGS = 20

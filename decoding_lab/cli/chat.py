@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from decoding.protocol import LabError
+from decoding_lab.backends.chat import fit_history
 from decoding_lab.bulk.rows import find_field
-from decoding_lab.chat import fit_history
 from decoding_lab.cli.flags import Count, ModelFlags, RequestFlags, checked_rows, given, load
 from decoding_lab.cli.terminal import (
     inert,
@@ -17,9 +17,9 @@ from decoding_lab.cli.terminal import (
     report_problems,
     say,
 )
-from decoding_lab.figures import speed_line
 from decoding_lab.lab import Lab
 from decoding_lab.records import Message
+from decoding_lab.results.figures import speed_line
 
 COMMANDS = (
     "/retry, /undo, /edit NEW QUESTION, /clear, /quit. Ctrl-C stops an answer. "

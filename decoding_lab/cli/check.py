@@ -12,8 +12,8 @@ from decoding.protocol import LabError
 from decoding_lab.cli.flags import ModelFlags, Switch, load_built_in
 from decoding_lab.cli.terminal import inert, print_json, say
 from decoding_lab.lab import built_in, prepare
-from decoding_lab.model_settings import LOCATIONS, ModelSettings
-from decoding_lab.validation import parse
+from decoding_lab.settings.model_flags import LOCATIONS, ModelSettings
+from decoding_lab.settings.validation import parse
 
 if TYPE_CHECKING:
     from decoding_lab.check.verdicts import Verdict

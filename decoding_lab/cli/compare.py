@@ -13,12 +13,12 @@ from rich.text import Text
 from decoding.protocol import LabError
 from decoding_lab.cli.flags import ModelFlags, RequestFlags, Switch, given, load
 from decoding_lab.cli.terminal import inert, print_json, report_problems
-from decoding_lab.comparison import COMPARISON_FORMAT
-from decoding_lab.figures import first_difference, speed_line
 from decoding_lab.lab import backend_of
-from decoding_lab.lanes import lane_requests, open_lanes
 from decoding_lab.records import Record
-from decoding_lab.settings import STRING_LISTS
+from decoding_lab.results.comparison import COMPARISON_FORMAT
+from decoding_lab.results.figures import first_difference, speed_line
+from decoding_lab.settings.definitions import STRING_LISTS
+from decoding_lab.settings.lanes import lane_requests, open_lanes
 
 # A comma ends a value only before the next name, so a negative prompt may have commas.
 NEXT_SETTING = re.compile(r",\s*(?=[\w-]+\s*=)")

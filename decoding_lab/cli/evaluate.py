@@ -15,9 +15,9 @@ from decoding_lab.cli.flags import Count, ModelFlags, Switch, checked_rows, load
 from decoding_lab.cli.outputs import check_output, writing
 from decoding_lab.cli.terminal import print_json, progress_bar, say
 from decoding_lab.lab import built_in
-from decoding_lab.model_settings import ModelSettings
-from decoding_lab.settings import Settings
-from decoding_lab.validation import parse
+from decoding_lab.settings.definitions import Settings
+from decoding_lab.settings.model_flags import ModelSettings
+from decoding_lab.settings.validation import parse
 from models.text.prompts import encode_text
 
 EVAL_FORMAT = 1

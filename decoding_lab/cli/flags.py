@@ -10,12 +10,12 @@ from decoding.protocol import LabError
 from decoding_lab.bulk.rows import Row
 from decoding_lab.bulk.source import Source, Survey, survey
 from decoding_lab.cli.terminal import say
-from decoding_lab.figures import model_line
 from decoding_lab.lab import Lab, backend_of, load_lab, prepare
-from decoding_lab.lanes import check_lanes
-from decoding_lab.model_settings import ModelSettings
-from decoding_lab.settings import STRING_LISTS, Settings
-from decoding_lab.validation import parse
+from decoding_lab.results.figures import model_line
+from decoding_lab.settings.definitions import STRING_LISTS, Settings
+from decoding_lab.settings.lanes import check_lanes
+from decoding_lab.settings.model_flags import ModelSettings
+from decoding_lab.settings.validation import parse
 
 _FreeText = Annotated[str, Parameter(allow_leading_hyphen=True)]
 _Json = Annotated[str, Parameter(metavar="JSON")]

@@ -7,12 +7,12 @@ from typing import Annotated, Any
 from cyclopts import Parameter
 
 from decoding.protocol import LabError
+from decoding_lab.backends.streams import last
 from decoding_lab.cli.flags import Count, ModelFlags, RequestFlags, SourceFlags, Switch, given, load
 from decoding_lab.cli.terminal import print_json, print_stream, read_lines, report_problems, say
-from decoding_lab.figures import speed_line
 from decoding_lab.lab import Lab
-from decoding_lab.model_settings import ModelSettings
-from decoding_lab.streams import last
+from decoding_lab.results.figures import speed_line
+from decoding_lab.settings.model_flags import ModelSettings
 
 
 def generate(

@@ -10,9 +10,9 @@ from typing import Annotated
 from cyclopts import Parameter, validators
 
 from decoding.protocol import LabError
-from decoding_lab.access import Access, parse_logins
 from decoding_lab.cli.flags import ModelFlags, RequestFlags, given, load
 from decoding_lab.cli.terminal import say
+from decoding_lab.server.access import Access, parse_logins
 from models.loading.zero_gpu import is_zero_gpu
 
 Port = Annotated[
@@ -47,7 +47,7 @@ def serve(
     defaults, logins = given(settings), parse_logins(auth or [])
     if api_key is not None and not (api_key.isascii() and api_key.split() == [api_key]):
         raise LabError("--api_key must be ASCII text with no spaces, and not empty.")
-    from decoding_lab.serving import Address, launch  # `--help` need not wait for it
+    from decoding_lab.server.launch import Address, launch  # `--help` need not wait for it
 
     address = Address(host, port, share)
     address.check_free()
@@ -56,8 +56,8 @@ def serve(
         importlib.import_module("spaces")  # it has to come before torch
 
     lab = load(model, [{**defaults, "prompt": "?"}])
-    from decoding_lab.host import Host  # imports torch, which `--help` should not wait for
-    from decoding_lab.page.loading import locations
+    from decoding_lab.server.host import Host  # imports torch, which `--help` should not wait for
+    from decoding_lab.server.page.loading import locations
 
     served = Host(lab, defaults)
     del lab  # or it could never be freed

@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 
 from decoding.protocol import Extension, LabError
 from decoding.sampling.scoring import log_normaliser
-from decoding_lab.backends.built_in import BuiltIn
+from decoding_lab.backends.built_in.backend import BuiltIn
 
 PIECE = 64  # tokens in a pass
 BUCKETS = 40

@@ -4,7 +4,7 @@ import pytest
 from playwright.sync_api import expect
 
 from decoding_lab import LabError
-from decoding_lab.page.batch import run_batch
+from decoding_lab.server.page.batch import run_batch
 from tests.page.conftest import HOSTILE
 from tests.passes import slow_down
 from tests.serving import lab_of, wait_until

@@ -2,7 +2,7 @@ import weakref
 
 from playwright.sync_api import expect
 
-from decoding_lab.access import Access
+from decoding_lab.server.access import Access
 from tests.oracles import runner_of
 from tests.page.conftest import LANES, SHARED
 from tests.serving import lab_of, serve

@@ -1,0 +1,1 @@
+"""What is made of records: figures, comparisons, and commands that repeat a run."""

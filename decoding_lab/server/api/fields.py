@@ -1,0 +1,175 @@
+"""From the body of a call to our requests. A field that cannot be honoured is refused by name."""
+
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic import Field
+
+from decoding.protocol import LabError
+from decoding_lab.server.api.errors import ApiError
+from decoding_lab.settings.definitions import Settings
+from decoding_lab.settings.request import Request, overlay
+from decoding_lab.settings.seeds import derive_seed, draw_seed
+from decoding_lab.settings.validation import Definitions, from_json_text, near_name, parse
+
+MOST_CHOICES = 16  # for one prompt
+MOST_ANSWERS_A_CALL = 128
+MOST_NEW_TOKENS = 32_768
+HARMLESS = {
+    "user", "metadata", "service_tier", "safety_identifier", "parallel_tool_calls",
+    "prompt_cache_key", "prompt_cache_options", "prompt_cache_retention",
+}  # fmt: skip
+# OpenAI's fields that we lack, each with the values that ask for nothing.
+LACKING: dict[str, tuple[Any, ...]] = {
+    "tool_choice": ("none", "auto"),
+    "function_call": ("none", "auto"),
+    "response_format": ({"type": "text"},),
+    "modalities": (["text"],),
+    "store": (False,),
+    "echo": (False,),
+    "suffix": ("",),
+    "best_of": (1,),
+    **dict.fromkeys(("audio", "prediction", "verbosity", "moderation", "web_search_options"), ()),
+}
+
+# What OpenAI and llama.cpp call our settings.
+OTHER_NAMES = {
+    **dict.fromkeys(("max_tokens", "max_completion_tokens", "n_predict"), "max_new_tokens"),
+    "repeat_penalty": "repetition_penalty",
+}
+# What -1 means to the clients of llama.cpp and vLLM.
+MINUS_ONE = {"seed": None, "top_k": 0, "max_new_tokens": MOST_NEW_TOKENS}
+
+
+class Options(Definitions):
+    """The fields that are not our settings."""
+
+    model: str | None = None
+    n: int = Field(1, ge=1, le=MOST_CHOICES)
+    stream: bool = False
+    stream_options: dict[str, bool | None] = Field(default_factory=dict)
+    logprobs: bool | int | None = None
+    tools: list[Any] = Field(default_factory=list)
+    functions: list[Any] = Field(default_factory=list)
+    reasoning_effort: str | None = Field(None, max_length=60)
+    add_generation_prompt: bool | None = None
+
+
+@dataclass(frozen=True)
+class Call:
+    is_chat: bool
+    options: Options
+    requests: list[Request]  # one for each choice
+    alternatives: int | None  # in the logprobs; None for no logprobs
+
+
+def _decode(body: bytes) -> dict[str, Any]:
+    try:
+        fields = json.loads(body)
+    except (ValueError, RecursionError) as error:
+        raise ApiError(f"The body is not valid JSON: {error}.") from None
+    if not isinstance(fields, dict):
+        raise ApiError("The body must be a JSON object.")
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def _refuse_others(fields: Mapping[str, Any], question: str) -> None:
+    known = {*Options.model_fields, *Settings.model_fields, *OTHER_NAMES, question}
+    for name, value in fields.items():
+        if name in LACKING and value not in LACKING[name]:
+            raise ApiError(f"{name} is not supported. Leave it out.", param=name)
+        if name not in known and name not in LACKING and name not in HARMLESS:
+            hint = f" Did you mean {guess}?" if (guess := near_name(name[:60], known)) else ""
+            raise ApiError(f"This route has no field {name[:60]!r}.{hint}", param=name[:60])
+    if question not in fields:
+        raise ApiError(f"{question} is missing.", param=question)
+
+
+def _questions(fields: Mapping[str, Any], is_chat: bool) -> list[dict[str, Any]]:
+    if is_chat:
+        messages = fields["messages"]
+        for message in messages if isinstance(messages, list) else ():
+            if isinstance(message, dict) and (
+                message.get("tool_calls") or message.get("function_call")
+            ):
+                raise ApiError("tool_calls in messages are not supported.", param="messages")
+        return [{"messages": messages}]
+    prompts = fields["prompt"] if isinstance(fields["prompt"], list) else [fields["prompt"]]
+    if not prompts or not all(isinstance(prompt, str) for prompt in prompts):
+        raise ApiError("prompt must be text or a list of texts, not token ids.", param="prompt")
+    return [{"prompt": prompt} for prompt in prompts]
+
+
+def _thinking(effort: str, variables: Any) -> Any:
+    """Templates read one or the other of these. Those that were given stand."""
+    with suppress(ValueError, TypeError):  # the setting's own check names what is wrong
+        asked = {"enable_thinking": effort != "none", "reasoning_effort": effort}
+        return asked | (from_json_text(variables) or {})
+    return variables
+
+
+def _check_as(given: str, name: str, value: Any) -> None:
+    """A mistake is named as the client wrote it."""
+    try:
+        parse(Settings, {name: value})
+    except LabError as error:
+        raise ApiError(str(error).replace(name, given, 1), param=given) from None
+
+
+def _settings(fields: Mapping[str, Any], options: Options) -> dict[str, Any]:
+    settings: dict[str, Any] = {}
+    for given, value in fields.items():
+        if (name := OTHER_NAMES.get(given, given)) not in Settings.model_fields:
+            continue
+        value = MINUS_ONE[name] if name in MINUS_ONE and value == -1 else value
+        if given != name:
+            _check_as(given, name, value)
+        if name in settings and settings[name] != value:
+            raise ApiError(f"{given} and another name for it disagree. Give one.", param=given)
+        settings[name] = value
+    if type(settings.get("seed")) is int:
+        settings["seed"] %= 2**63  # OpenAI's may be negative
+    if options.add_generation_prompt is not None:
+        settings.setdefault("continue_final_message", not options.add_generation_prompt)
+    if type(options.logprobs) is int:  # the completions route's way to ask
+        settings.setdefault("top_logprobs", options.logprobs)
+    return settings
+
+
+def read_call(body: bytes, is_chat: bool, defaults: Mapping[str, Any]) -> Call:
+    fields = _decode(body)
+    _refuse_others(fields, "messages" if is_chat else "prompt")
+    options = parse(
+        Options, {name: fields[name] for name in Options.model_fields if name in fields}
+    )
+    questions = _questions(fields, is_chat)
+    if len(questions) * options.n > MOST_ANSWERS_A_CALL:
+        raise ApiError(f"The prompts times n may come to at most {MOST_ANSWERS_A_CALL}.", param="n")
+    settings = _settings(fields, options)
+    if effort := options.reasoning_effort:
+        variables = {**defaults, **settings}.get("chat_template_kwargs")
+        settings["chat_template_kwargs"] = _thinking(effort, variables)
+    if not is_chat and not settings.setdefault("with_prompt", False):
+        defaults = {**defaults, "system_prompt": None}
+    requests = [parse(Request, overlay(defaults, settings | question)) for question in questions]
+    first = requests[0]
+    if first.max_new_tokens > MOST_NEW_TOKENS:
+        raise ApiError(f"max_tokens may be at most {MOST_NEW_TOKENS:,}.", param="max_tokens")
+    if options.add_generation_prompt == first.continues_message:
+        raise ApiError(
+            "add_generation_prompt must be false to continue a last assistant message, and true "
+            "otherwise. Leave it out.",
+            param="add_generation_prompt",
+        )
+    wants_logprobs = first.top_logprobs or options.logprobs is True or type(options.logprobs) is int
+    seed = draw_seed() if first.seed is None else first.seed
+    trace = {"top_logprobs": max(first.top_logprobs, 1)} if wants_logprobs else {}
+    choices = [
+        request.model_copy(update={**trace, "seed": derive_seed(seed, number) if number else seed})
+        for request in requests
+        for number in range(options.n)
+    ]
+    return Call(is_chat, options, choices, first.top_logprobs if wants_logprobs else None)

@@ -1,0 +1,94 @@
+"""The routes, and the key that guards them."""
+
+import secrets
+import time
+from typing import Any
+
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+from starlette.routing import BaseRoute, Route
+from starlette.types import Receive, Scope, Send
+
+from decoding.protocol import LabError
+from decoding_lab.lab import built_in
+from decoding_lab.results.figures import model_name
+from decoding_lab.server.access import Access
+from decoding_lab.server.api.completions import Completions
+from decoding_lab.server.api.errors import ApiError, as_api_error, error_response
+from decoding_lab.server.host import Host
+from models.loading.zero_gpu import is_zero_gpu
+
+METHODS = ["GET", "POST", "PUT", "PATCH", "DELETE"]
+
+
+class Api:
+    """An ASGI app for all that is under /v1."""
+
+    def __init__(self, host: Host, access: Access) -> None:
+        self._host = host
+        self._access = access
+        self._completions = Completions(host)
+        self._started = int(time.time())
+
+    def _refusal(self, request: Request) -> ApiError | None:
+        if key := self._access.api_key:
+            scheme, _, given = request.headers.get("authorization", "").partition(" ")
+            if scheme.lower() != "bearer" or not secrets.compare_digest(
+                given.encode(), key.encode()
+            ):
+                return ApiError("The API key is missing or wrong. Send it as a Bearer token.", 401)
+        elif self._access.logins:
+            return ApiError("This server has a login, so its API needs --api_key to be set.", 401)
+        return None
+
+    def _models(self, name: str) -> dict[str, Any]:
+        with self._host.borrow() as lab:
+            served = model_name(lab.model)
+        model = {
+            "id": served,
+            "object": "model",
+            "created": self._started,
+            "owned_by": "decoding-lab",
+        }
+        if name not in ("", served):
+            raise ApiError(f"This server has one model, {served}.", 404, "model")
+        return model if name else {"object": "list", "data": [model]}
+
+    async def _route(self, request: Request, send: Send) -> None:
+        if refusal := self._refusal(request):
+            raise refusal
+        path = request.path_params["path"].rstrip("/")
+        if request.method == "GET" and path.partition("/")[0] == "models":
+            response = JSONResponse(self._models(path.partition("/")[2]))
+            return await response(request.scope, request.receive, send)
+        if path not in ("completions", "chat/completions"):
+            raise ApiError(
+                "The routes are /v1/chat/completions, /v1/completions and /v1/models.", 404
+            )
+        if request.method != "POST":
+            raise ApiError(f"/v1/{path} takes POST.", 405)
+        if is_zero_gpu():
+            raise ApiError("On ZeroGPU only Gradio's own calls get a GPU. Use gradio_client.", 400)
+        await self._completions.serve(request, send, is_chat=path != "completions")
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            await self._route(Request(scope, receive), send)
+        except LabError as error:
+            await error_response(as_api_error(error, 400))(scope, receive, send)
+
+    async def health(self, request: Request) -> Response:
+        """Anyone may learn that the server is up. Its load is for those who may use it."""
+        try:
+            with self._host.borrow() as lab:
+                load = {"answers": self._completions.answers}
+                if self._host.first_flags.is_built_in:
+                    load["cache_in_use"] = built_in(lab).engine.cache_in_use
+        except LabError as error:
+            return error_response(as_api_error(error, 503))
+        return JSONResponse({"status": "ok", **({} if self._refusal(request) else load)})
+
+
+def api_routes(host: Host, access: Access) -> list[BaseRoute]:
+    api = Api(host, access)
+    return [Route("/health", api.health), Route("/v1/{path:path}", api, methods=METHODS)]

@@ -1,0 +1,41 @@
+"""The page that a comparison is exported in. It holds its own code, and can load nothing."""
+
+import json
+import re
+from base64 import b64encode
+from pathlib import Path
+
+from decoding_lab.settings.definitions import Settings
+
+STATIC = Path(__file__).with_name("static")
+IMPORT = re.compile(r'from "\./(\w+\.js)"')
+POLICY = "default-src 'none'; script-src 'unsafe-inline' data:; style-src 'unsafe-inline'"
+
+
+def _inline(name: str, imports: dict[str, str]) -> dict[str, str]:
+    """A module and all that it imports, as an import map of data URLs."""
+    if name not in imports:
+        source = (STATIC / name).read_text(encoding="utf-8")
+        encoded = b64encode(IMPORT.sub(r'from "\1"', source).encode()).decode()
+        imports[name] = f"data:text/javascript;charset=utf-8;base64,{encoded}"
+        for needed in IMPORT.findall(source):
+            _inline(needed, imports)
+    return imports
+
+
+def export_shell() -> tuple[str, str]:
+    """The HTML before and after the comparison's JSON, in which `<` must be escaped."""
+    styles = "".join((STATIC / name).read_text("utf-8") for name in ("base.css", "board.css"))
+    defaults = Settings.model_construct().model_dump_json()
+    before = f"""<!doctype html>
+<html lang="en" style="color-scheme: light dark; background: light-dark(#f7f8fa, #0f131c)">
+<meta charset="utf-8">
+<meta http-equiv="Content-Security-Policy" content="{POLICY}">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<title>A comparison from Decoding Lab</title>
+<style>{styles}</style>
+<script type="importmap">{json.dumps({"imports": _inline("viewer.js", {})})}</script>
+<main class="lab exported"><noscript>This page needs JavaScript.</noscript></main>
+<script type="application/json" id="defaults">{defaults}</script>
+<script type="application/json" id="comparison">"""
+    return before, '</script>\n<script type="module">import "viewer.js";</script>\n</html>\n'

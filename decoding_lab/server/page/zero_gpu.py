@@ -1,0 +1,65 @@
+"""On a ZeroGPU Space, only a declared function has a GPU, and it runs in a forked worker."""
+
+import functools
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from typing import Any, ParamSpec
+
+import gradio as gr
+
+from decoding.protocol import LabError
+from decoding_lab.server.page.channel import Updates
+from decoding_lab.settings.definitions import Settings
+from decoding_lab.settings.presets import wants_rest_of_context
+from decoding_lab.settings.validation import message_of, parse
+from models.loading.zero_gpu import is_zero_gpu
+
+# A call may be charged 1.5 times what it declares, and an anonymous visitor has 120 s a day.
+MOST_SECONDS = 60
+START_SECONDS, TOKENS_A_SECOND = 10, 25  # cautious guesses: a call that overruns is cut off
+Arguments = ParamSpec("Arguments")
+
+
+def seconds_for(defaults: Mapping[str, Any], requests: Iterable[Any]) -> int:
+    """How long the GPU may be needed for these requests, one after another."""
+    tokens = 0
+    with suppress(LabError, TypeError):  # the worker names the mistake
+        for request in requests:
+            asked = {**defaults, **request}
+            settings = parse(
+                Settings, {n: asked[n] for n in ("preset", "max_new_tokens") if n in asked}
+            )
+            if wants_rest_of_context(settings):
+                return MOST_SECONDS
+            tokens += settings.max_new_tokens
+    return min(START_SECONDS + tokens // TOKENS_A_SECOND, MOST_SECONDS)
+
+
+def on_gpu(
+    seconds: Callable[..., int],
+) -> Callable[[Callable[Arguments, Updates]], Callable[Arguments, Updates]]:
+    """`seconds` is given the arguments of each call."""
+
+    def declare(work: Callable[Arguments, Updates]) -> Callable[Arguments, Updates]:
+        if not is_zero_gpu():
+            return work
+        import spaces  # every Space has it
+
+        @spaces.GPU(duration=seconds)  # type: ignore[untyped-decorator]
+        @functools.wraps(work)
+        def in_worker(*arguments: Arguments.args, **options: Arguments.kwargs) -> Updates:
+            try:
+                yield from work(*arguments, **options)
+            except Exception as error:  # of any other kind, only the name would leave the worker
+                is_unexpected = not isinstance(error, LabError)
+                raise gr.Error(message_of(error), print_exception=is_unexpected) from error
+
+        def call(*arguments: Arguments.args, **options: Arguments.kwargs) -> Updates:
+            try:
+                yield from in_worker(*arguments, **options)
+            except gr.Error as error:
+                raise LabError(error.message) from None
+
+        return call
+
+    return declare

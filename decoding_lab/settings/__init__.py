@@ -1,0 +1,1 @@
+"""What a user can ask for: each setting, its range, and where it applies."""

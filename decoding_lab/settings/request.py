@@ -1,0 +1,113 @@
+"""A request: its settings, and what it asks."""
+
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, Self
+
+from pydantic import BeforeValidator, model_validator
+
+from decoding.protocol import LabError
+from decoding_lab.records import Message, Record, blank_record
+from decoding_lab.settings.definitions import LONGEST_TEXT, Settings, Text
+from decoding_lab.settings.validation import from_json_text
+
+REASONING_NAMES = dict.fromkeys(("reasoning", "thinking"), "reasoning_content")  # vLLM's, Ollama's
+
+
+def _plain_messages(value: Any) -> Any:
+    """OpenAI's shape also allows a `developer` role, content as a list of text parts, and empty
+    fields, such as those of a reply that is sent back."""
+
+    def plain(message: Any) -> Any:
+        if not isinstance(message, dict):
+            return message
+        message = {k: v for k, v in message.items() if k == "content" or v not in (None, [])}
+        message = {REASONING_NAMES.get(name, name): value for name, value in message.items()}
+        if "reasoning_content" in message and message.get("content") is None:
+            message["content"] = ""  # it was cut off while thinking
+        content = message.get("content")
+        if isinstance(content, list):
+            if not all(
+                isinstance(part, dict) and isinstance(part.get("text"), str) for part in content
+            ):
+                raise ValueError("Content may hold only text parts")
+            message = {**message, "content": "".join(part["text"] for part in content)}
+        return {**message, "role": "system"} if message.get("role") == "developer" else message
+
+    value = from_json_text(value)
+    return list(map(plain, value)) if isinstance(value, list) else value
+
+
+class Request(Settings):
+    prompt: Text | None = None
+    messages: Annotated[list[Message] | None, BeforeValidator(_plain_messages)] = None
+
+    @model_validator(mode="after")
+    def _asks_one_thing(self) -> Self:
+        if self.messages is None:
+            if not (self.prompt or "").strip():
+                raise ValueError("The prompt is empty. Give the model something to answer.")
+            return self
+        if self.prompt is not None:
+            raise ValueError("Give a prompt or messages, not both.")
+        roles = [message["role"] for message in self.messages]
+        if not any(m["content"].strip() for m in self.messages if m["role"] == "user"):
+            raise ValueError("messages has no user message with text. Add one.")
+        if "system" in roles and self.system_prompt is not None:
+            raise ValueError("Give a system message or system_prompt, not both.")
+        texts = (m["content"] + m.get("reasoning_content", "") for m in self.messages)
+        if sum(map(len, texts)) > LONGEST_TEXT:
+            raise ValueError(f"messages has more than {LONGEST_TEXT:,} characters. Shorten it.")
+        return self
+
+    @property
+    def ends_with_assistant(self) -> bool:
+        return bool(self.messages and self.messages[-1]["role"] == "assistant")
+
+    @property
+    def continues_message(self) -> bool:
+        return self.ends_with_assistant and self.continue_final_message is not False
+
+    def with_defaults(self, defaults: Mapping[str, Any]) -> Self:
+        defaults = {**defaults, "continue_final_message": self.ends_with_assistant or None}
+        unset = {name: value for name, value in defaults.items() if getattr(self, name) is None}
+        return self.model_copy(update=unset)
+
+    def conversation(self) -> tuple[str | None, list[Any]]:
+        """The system prompt and the turns, once `with_prompt` is resolved."""
+        system, turns = self.system_prompt, list(self.messages or [])
+        if not self.with_prompt and (system or turns):
+            name = "system_prompt" if system else "messages"
+            raise LabError(
+                f"{name} needs a chat, and this is a raw completion. Turn with_prompt on."
+            )
+        if turns and turns[0]["role"] == "system":
+            system = turns.pop(0)["content"]
+        return system, turns or [{"role": "user", "content": self.prompt}]
+
+
+def with_system(system: str | None, turns: list[Any]) -> list[Any]:
+    """`system` of None leaves the template its own system prompt."""
+    return turns if system is None else [{"role": "system", "content": system}, *turns]
+
+
+def opening_record(request: Request, model: Mapping[str, Any], warnings: Sequence[str]) -> Record:
+    settings = request.model_dump(mode="json", exclude={"prompt", "messages"})
+    record = blank_record(dict(model), settings)
+    if request.messages is not None:
+        record["messages"] = request.messages
+    else:
+        record["prompt"] = request.prompt or ""
+    record["warnings"] = list(warnings)
+    return record
+
+
+def overlay(shared: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
+    """`own` overrides `shared`, and so do its system message and either form of its prefix."""
+    if own.get("prefix_text") or own.get("prefix_token_ids"):
+        shared = {name: value for name, value in shared.items() if not name.startswith("prefix_")}
+    messages = own.get("messages")
+    if isinstance(messages, list) and any(
+        isinstance(m, dict) and m.get("role") in ("system", "developer") for m in messages
+    ):
+        return {**shared, "system_prompt": None, **own}
+    return {**shared, **own}
