@@ -7,7 +7,7 @@ from typing import cast
 import torch
 from transformers import PreTrainedConfig
 
-from decoding.protocol import REWIND_TOKENS, Context, Runner, Variant
+from decoding.protocol import REWIND_TOKENS, Context, ContextOptions, Runner
 from models.cache.memory import map_bytes
 from models.cache.positions import Window
 
@@ -63,13 +63,15 @@ class Slot:
     Its capacity is reserved at once. On a CPU, memory is only taken as positions are written.
     """
 
-    def __init__(self, runner: Runner, layout: KVLayout, capacity: int, variant: Variant) -> None:
+    def __init__(
+        self, runner: Runner, layout: KVLayout, capacity: int, options: ContextOptions
+    ) -> None:
         self.runner = runner
         self.tokens: list[int] = []
         self.longest = capacity
         self.capacity = min(capacity, layout.window.capacity) if layout.window else capacity
         self.furthest = 0  # the longest that it has been
-        self.variant = variant
+        self.options = options
         self._layout = layout
         self._layers: dict[int, torch.Tensor] = {}
         self._whole: torch.Tensor | None = None
@@ -124,4 +126,4 @@ class Slot:
         self.furthest = other.furthest if other.furthest > other.capacity else length
 
     def close(self) -> None:
-        self.tokens, self._layers, self._whole = [], {}, None
+        self.tokens, self._layers, self._whole, self.furthest = [], {}, None, 0

@@ -158,14 +158,16 @@ def _laps(code: Code, first: Value, last: Value, window: Window | None) -> Itera
         yield lap.compare(">=", oldest).choose(lap, -1)
 
 
-def _seen(position: Value, lap: Value, reach: Value, window: Window | None) -> tuple[Value, Value]:
+def _seen(
+    position: Value, lap: Value, sliding_window: Value, window: Window | None
+) -> tuple[Value, Value]:
     """The first cell of `lap` that a query sees, and the cell after the last."""
     length = position + 1
     if window is None:
-        return (length - reach).at_least(0), length
+        return (length - sliding_window).at_least(0), length
     end, are_sinks = length - lap * window.ring, lap.compare("<", 0)
-    first = end - reach.at_most(window.recent)
-    first_sink = (length.at_most(window.size) - reach).at_least(0)
+    first = end - sliding_window.at_most(window.recent)
+    first_sink = (length.at_most(window.size) - sliding_window).at_least(0)
     return (
         are_sinks.choose(first_sink, first.at_least(window.sinks)),
         are_sinks.choose(length.at_most(window.sinks), end.at_most(window.capacity)),
@@ -184,7 +186,7 @@ def attend(
     layer: Value,
     kv_heads: Value,
     group: Value,
-    reach: Value,
+    sliding_window: Value,
     scaling: Value,
     *,
     target: Target,
@@ -220,7 +222,7 @@ def attend(
             for query, row, column in each_query(first, count, kv_head):
                 vector = source.load(row * query_stride + column, head_dim)
                 bundle.queries.store(query * head_dim, vector * code.array(scaling).load())
-                cells = _seen(Place(code, places, row).position, lap, reach, window)
+                cells = _seen(Place(code, places, row).position, lap, sliding_window, window)
                 for bounds, cell in zip((bundle.firsts, bundle.ends), cells, strict=True):
                     bounds.store(query, cell)
             bundle.read(head, count)

@@ -16,7 +16,8 @@ from models.cache.kv import cell_width
 from models.kernels.compiler import Target
 from models.kernels.floats import STORAGE, narrow
 from models.kernels.language import F32, I8, I64, Array, Code, Value
-from models.runners.batch import PLACE_WIDTH
+
+PLACE_WIDTH = 4
 
 
 class Place:

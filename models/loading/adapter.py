@@ -23,6 +23,8 @@ WRAPPERS = re.compile(r"\.(base_layer|token_adapter|original_module|modules_to_s
 
 
 class Adapter:
+    """A PEFT adapter's configuration, and the shapes of its tensors."""
+
     def __init__(self, name: str) -> None:
         self.name = name
         hub.fetch(name, "adapter_config.json")
@@ -33,8 +35,8 @@ class Adapter:
                 raise LabError(
                     f"The adapter {name} works on the prompt, not the weights. Use a LoRA adapter."
                 )
-            self._shapes = {key: weight.shape for key, weight in self.weights().items()}
-        self.is_multimodal = any("language_model." in key for key in self._shapes)
+            self.shapes = {key: weight.shape for key, weight in self.weights().items()}
+        self.is_multimodal = any("language_model." in key for key in self.shapes)
 
     def option(self, name: str) -> Any:
         """None where this kind of adapter has no such option."""
@@ -49,11 +51,11 @@ class Adapter:
         """The size of the embeddings at training, if any of the adapter's tensors shows it."""
         ends = (model.get_input_embeddings(), model.get_output_embeddings())
         sizes = [
-            self._shapes[key][dimension]
+            self.shapes[key][dimension]
             for name, module in model.named_modules()
             if module in ends
             for tensor, dimension in VOCABULARY_DIMENSIONS.items()
-            if (key := f"{name}.{tensor}") in self._shapes
+            if (key := f"{name}.{tensor}") in self.shapes
         ]
         return max(sizes, default=None)
 

@@ -16,6 +16,8 @@ from models.text.prompts import Prompter
 
 
 class Checkpoint:
+    """A model's configuration, adapter, tokenizer and chat template, without its weights."""
+
     def __init__(self, spec: ModelSpec) -> None:
         self.spec = spec
         if Path(spec.base, "adapter_config.json").is_file():
@@ -56,6 +58,11 @@ class Checkpoint:
         return next(filter(None, (getattr(c, "quantization_config", None) for c in configs)), None)
 
     @property
+    def adapts_text_model(self) -> bool:
+        """Whether the adapter belongs on the text model, should the base have other parts."""
+        return bool(self.adapter and not self.adapter.is_multimodal)
+
+    @property
     def runs_as(self) -> str:
         """The architecture whose code a pass goes through."""
         is_wrapped = self.config.model_type in architecture.TRANSPARENT_WRAPPERS
@@ -71,17 +78,14 @@ class Checkpoint:
             self.auto_class, self.config, dtype=dtype, trust_remote_code=trust
         )
 
-    def check_drafts_for(self, target: "Checkpoint") -> None:
+    def tokenizer_mismatch(self, other: "Checkpoint") -> str | None:
         """Head sizes and added tokens may differ, but an id must mean the same text."""
         ours, theirs = (
             {i: t for t, i in tokenizer.get_vocab().items() if i not in added}
-            for tokenizer in (self.tokenizer, target.tokenizer)
+            for tokenizer in (self.tokenizer, other.tokenizer)
             for added in [tokenizer.added_tokens_decoder]
         )
         for index in sorted(ours.keys() & theirs.keys()):
             if ours[index] != theirs[index]:
-                raise LabError(
-                    f"The draft {self.spec.base} has another tokenizer than {target.spec.base}: "
-                    f"token {index} is {ours[index]!r} in one and {theirs[index]!r} in the other. "
-                    "Choose a draft of the same family, or none, and speculate by lookup."
-                )
+                return f"token {index} is {ours[index]!r} in one and {theirs[index]!r} in the other"
+        return None

@@ -18,6 +18,8 @@ INT8_WORKING_BYTES = 6  # torch multiplies by a layer in float32, and then in 16
 
 @dataclass(frozen=True)
 class Footprint:
+    """The bytes that a model's weights take."""
+
     resident: int  # bytes, once loaded
     peak: int  # and at the worst moment of loading
     read: int  # by each pass, which only looks a few embeddings up

@@ -1,5 +1,8 @@
 """Which device runs the models, and how much memory it has."""
 
+import ctypes
+import gc
+import platform
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -33,6 +36,8 @@ def free_host_bytes() -> int:
 
 @dataclass(frozen=True)
 class Hardware:
+    """The device that the models run on."""
+
     kind: str  # "cuda", "mps" or "cpu"
     gpus: tuple[int, ...] = ()
 
@@ -73,12 +78,12 @@ class Hardware:
         if self.kind != "cpu":
             getattr(torch, self.kind).empty_cache()
 
-    def check_room(self, needed: int, reclaimable: int) -> None:
-        if needed > (free := self.free_bytes() + reclaimable):
-            raise LabError(
-                f"The weights need about {needed / 1e9:.1f} GB of memory on {self.device}, and "
-                f"{free / 1e9:.1f} GB is free. Choose a smaller model, dtype int8 or load_in_4bit."
-            )
+    def return_memory(self) -> None:
+        """Gives the system back what a model that was let go of held."""
+        gc.collect()
+        self.empty_cache()
+        if platform.libc_ver()[0] == "glibc":
+            ctypes.CDLL(None).malloc_trim(0)
 
     def fastest_float(self) -> torch.dtype:
         """For torch's own operators. The CPU kernels are fastest in bfloat16 on any CPU."""

@@ -8,7 +8,7 @@ from typing import Any
 
 from huggingface_hub import constants, errors, hf_hub_download
 
-from decoding.protocol import LabError, in_brief
+from decoding.protocol import LabError, blaming
 
 
 def _explain(name: str, filename: str, error: Exception) -> str:
@@ -95,18 +95,12 @@ def downloaded_bytes(name: str) -> int:
 
 
 @contextlib.contextmanager
-def blaming(culprit: str) -> Iterator[None]:
-    """Whatever a library raises about a model's files or code becomes one line."""
-    try:
-        yield
-    except LabError:
-        raise
-    except Exception as error:
-        detail = in_brief(error) or type(error).__name__
-        if "trust_remote_code" in str(error):
-            detail = "it needs its own code. If you trust that, pass --trust_remote_code."
-        raise LabError(f"{culprit}: {detail}") from error
-
-
-def reading(what: str) -> contextlib.AbstractContextManager[None]:
-    return blaming(f"Could not load {what}")
+def reading(what: str) -> Iterator[None]:
+    with blaming(f"Could not load {what}"):
+        try:
+            yield
+        except Exception as error:
+            if isinstance(error, LabError) or "trust_remote_code" not in str(error):
+                raise
+            advice = "it needs its own code. If you trust that, pass --trust_remote_code."
+            raise ValueError(advice) from error

@@ -19,8 +19,8 @@ from models.runners import general
 OVERFLOW_IN_FLOAT16 = ("gemma2", "gemma3", "gemma4", "glm4")  # and their variants
 
 
-class Recipe:
-    """Refuses what cannot run, and warns of what may run badly."""
+class LoadPlan:
+    """A checkpoint's dtype, runner and size. It refuses what cannot run, and warns of risks."""
 
     def __init__(self, checkpoint: Checkpoint, hardware: Hardware) -> None:
         self.checkpoint = checkpoint

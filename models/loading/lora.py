@@ -1,29 +1,24 @@
-"""Adapters, through PEFT. They stay unmerged, so each token of a pass may have its own scale."""
+"""Attaches adapters to a model, through PEFT."""
 
 import copy
 import re
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
-from peft import PeftModel
+from peft import PeftModel, inject_adapter_in_model
 from peft.tuners import lora
-from torch import nn
 from transformers import PreTrainedModel
 
 from decoding.protocol import LabError, in_brief
+from models.loading import hub
 from models.loading.adapter import OLD_MULTIMODAL_KEYS, Adapter
+from models.runners.lora import ADAPTER_NAMES, is_plain_lora
 
-ADAPTER = "default"
-LORA_KEYS = (".lora_A.", ".lora_B.", ".lora_embedding_")
+LINEAR_KEYS = (".lora_A.", ".lora_B.")
+LORA_KEYS = (*LINEAR_KEYS, ".lora_embedding_")
 # The others, such as PiSSA and OLoRA, move a part of the base's weights into the adapter.
 INITS_THAT_KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")
-
-
-def is_plain_lora(module: nn.Module) -> bool:
-    """Whether this layer adds `B @ A` to its base and does nothing else, as DoRA would."""
-    is_lora = isinstance(module, lora.LoraLayer) and not isinstance(module, lora.ParamWrapper)
-    return is_lora and not getattr(module, "lora_variant", None)
 
 
 def resize_embeddings(model: PreTrainedModel, size: int) -> None:
@@ -35,10 +30,29 @@ def resize_embeddings(model: PreTrainedModel, size: int) -> None:
             layer.weight.data[old_size:] = layer.weight.data[:old_size].mean(dim=0)
 
 
+def _keeps_the_base(adapter: Adapter) -> bool:
+    keeps_weights = adapter.option("init_lora_weights") in INITS_THAT_KEEP_THE_BASE
+    return keeps_weights and not adapter.option("layer_replication")
+
+
+def _has_only_plain_lora(model: PreTrainedModel) -> bool:
+    return all(is_plain_lora(m) for m in model.modules() if isinstance(m, lora.LoraLayer))
+
+
+def can_share_base(skeleton: PreTrainedModel, adapter: Adapter) -> bool:
+    """Whether the adapter only adds to linear layers, so that other rows of a pass can omit it."""
+    is_linear = all(any(part in key for part in LINEAR_KEYS) for key in adapter.shapes)
+    if not (is_linear and _keeps_the_base(adapter)):
+        return False
+    with _fitting(adapter), torch.device("meta"):
+        config = copy.deepcopy(adapter.config)
+        inject_adapter_in_model(config, skeleton, low_cpu_mem_usage=True)
+    return _has_only_plain_lora(skeleton)
+
+
 def _only_adds(model: PreTrainedModel, adapter: Adapter) -> bool:
     """PEFT saves embeddings beside a LoRA on them. Unchanged ones replace nothing."""
-    keeps_weights = adapter.option("init_lora_weights") in INITS_THAT_KEEP_THE_BASE
-    if not keeps_weights or adapter.option("layer_replication"):
+    if not _keeps_the_base(adapter):
         return False
     originals = model.state_dict()
     for key, saved in adapter.weights().items():
@@ -71,13 +85,23 @@ def _is_copy(adapted: PeftModel, key: str) -> bool:
     return bool(wrapper and wrapper[0] in dict(adapted.named_modules()))
 
 
-def _load_adapter(model: PreTrainedModel, adapter: Adapter) -> None:
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(0)  # a quick PiSSA changes the base by a random SVD
-        adapted = PeftModel(model, copy.deepcopy(adapter.config), ADAPTER)
+@contextmanager
+def _fitting(adapter: Adapter) -> Iterator[None]:
+    with hub.reading(f"the adapter {adapter.name}"):
+        try:
+            yield
+        except (RuntimeError, ValueError, IndexError) as error:
+            trained_on = adapter.config.base_model_name_or_path or "another model"
+            raise LabError(
+                f"The adapter {adapter.name} does not fit this model: it names {trained_on} as its "
+                f"base. Load it on the model it was trained on. ({in_brief(error)})"
+            ) from error
+
+
+def _load_weights(adapted: PeftModel, adapter: Adapter, name: str) -> None:
     report = adapted.load_adapter(
         adapter.name,
-        ADAPTER,
+        name,
         torch_device="cpu",
         key_mapping=OLD_MULTIMODAL_KEYS,
         strict_adapter_check="ignore",
@@ -88,50 +112,24 @@ def _load_adapter(model: PreTrainedModel, adapter: Adapter) -> None:
         raise ValueError(f"the model has no place for {strays[0]}")
 
 
-def attach_adapter(model: PreTrainedModel, adapter: Adapter) -> bool:
-    """Load an adapter into `model` in place. Returns whether scale 0 would be the base model."""
-    only_adds = _only_adds(model, adapter)
-    try:
-        _load_adapter(model, adapter)
-    except (RuntimeError, ValueError, IndexError) as error:
-        trained_on = adapter.config.base_model_name_or_path or "another model"
-        raise LabError(
-            f"The adapter {adapter.name} does not fit this model: it names {trained_on} as its "
-            f"base. Load it on the model it was trained on. ({in_brief(error)})"
-        ) from error
-    if adapter.option("layer_replication"):
-        _follow_replication(model, adapter)
-    layers = [module for module in model.modules() if isinstance(module, lora.LoraLayer)]
-    return only_adds and all(map(is_plain_lora, layers))
+def attach_adapters(model: PreTrainedModel, adapters: Sequence[Adapter]) -> bool:
+    """Load adapters into `model` in place. Returns whether scale 0 would be the base model.
 
-
-class TokenScales:
-    """Multiplies what each LoRA layer adds by a scale for each row of the pass."""
-
-    def __init__(self, model: PreTrainedModel) -> None:
-        self._scales: torch.Tensor | None = None
-        self._kept_scales: torch.Tensor | None = None
-        head = model.get_output_embeddings()
-        for module in filter(is_plain_lora, model.modules()):
-            if isinstance(module, lora.Embedding):
-                module.register_forward_hook(self._scale_embedding)
-            else:
-                hook = self._scale_head if module is head else self._scale_update
-                module.lora_B[ADAPTER].register_forward_hook(hook)
-
-    def set(self, scales: Sequence[float], kept_rows: Sequence[int], device: torch.device) -> None:
-        self._scales = self._kept_scales = None
-        if any(scale != 1 for scale in scales):
-            column = torch.tensor(scales, dtype=torch.float32)[:, None]
-            self._scales, self._kept_scales = column.to(device), column[list(kept_rows)].to(device)
-
-    def _scale_update(self, module: nn.Module, inputs: Any, update: torch.Tensor) -> torch.Tensor:
-        return update if self._scales is None else update * self._scales.to(update)
-
-    def _scale_head(self, module: nn.Module, inputs: Any, update: torch.Tensor) -> torch.Tensor:
-        return update if self._kept_scales is None else update * self._kept_scales.to(update)
-
-    def _scale_embedding(self, module: Any, inputs: Any, output: torch.Tensor) -> torch.Tensor:
-        if self._scales is None:
-            return output
-        return torch.lerp(module.base_layer(*inputs), output, self._scales.to(output))
+    If there are several, each has passed `can_share_base`.
+    """
+    first, *others = adapters
+    with _fitting(first):
+        only_adds = _only_adds(model, first)
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)  # a quick PiSSA changes the base by a random SVD
+            adapted = PeftModel(model, copy.deepcopy(first.config), ADAPTER_NAMES[0])
+        _load_weights(adapted, first, ADAPTER_NAMES[0])
+        if first.option("layer_replication"):
+            _follow_replication(model, first)
+    for name, adapter in zip(ADAPTER_NAMES[1:], others, strict=False):
+        with _fitting(adapter):
+            adapted.add_adapter(name, copy.deepcopy(adapter.config))
+            _load_weights(adapted, adapter, name)
+    if others:
+        adapted.base_model.set_adapter(list(ADAPTER_NAMES[: len(adapters)]))
+    return only_adds and _has_only_plain_lora(model)

@@ -22,7 +22,7 @@ def load_reference(checkpoint: Checkpoint, hardware: Hardware, dtype: torch.dtyp
     with hub.reading(f"{spec.base} in transformers"):
         model = checkpoint.auto_class.from_pretrained(spec.base, dtype=dtype, **options)
         spare_narrow_layers(model)
-        if adapter and not adapter.is_multimodal:
+        if checkpoint.adapts_text_model:
             model = text_model(model)
         resize_embeddings(model, checkpoint.vocab_size)
         if not adapter:

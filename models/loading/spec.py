@@ -8,6 +8,8 @@ from models.cache.positions import Window
 
 @dataclass(frozen=True)
 class ModelSpec:
+    """The flags that concern one model."""
+
     base: str
     lora: str | None = None
     tokenizer: str | None = None

@@ -26,7 +26,7 @@ class PassAttention(Protocol):
         key: torch.Tensor,
         value: torch.Tensor,
         scaling: float,
-        reach: int,
+        sliding_window: int,
     ) -> torch.Tensor:
         """Takes [1, head, row, head_dim], caches key and value, gives [1, row, head, head_dim]."""
 
@@ -47,8 +47,8 @@ def _attend_in_transformers(
     """Honours what the architectures of the general runner pass: none has `softcap` or `s_aux`."""
     layer: Any = module.layer_idx
     sink_query = sink_rotation.for_sinks(layer, query) if sink_rotation else query
-    reach = sliding_window or UNLIMITED
-    return pass_attention(layer, query, sink_query, key, value, scaling, reach), None
+    window = sliding_window or UNLIMITED
+    return pass_attention(layer, query, sink_query, key, value, scaling, window), None
 
 
 AttentionInterface.register(IMPLEMENTATION, _attend_in_transformers)
@@ -62,7 +62,7 @@ def add_attention(
     parts: tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor],
     output: torch.Tensor,
     scaling: float,
-    reach: int,
+    sliding_window: int,
 ) -> None:
     """Add the steps of one layer. `parts` are its query, sink query, key and value rows."""
     query, sink_query, key, value = parts
@@ -72,7 +72,7 @@ def add_attention(
     program.add(store, rows * layout.heads, key, value, key.stride(0), *where, **shape)
     program.add(
         attend, rows * heads, query, sink_query, query.stride(0), output, output.stride(0),
-        *where, heads // layout.heads, reach, torch.tensor(scaling, dtype=torch.float32),
+        *where, heads // layout.heads, sliding_window, torch.tensor(scaling, dtype=torch.float32),
         best_together=BLOCK_ROWS, window=layout.window, **shape,
     )  # fmt: skip
 
@@ -91,7 +91,7 @@ class KernelAttention:
         key: torch.Tensor,
         value: torch.Tensor,
         scaling: float,
-        reach: int,
+        sliding_window: int,
     ) -> torch.Tensor:
         def as_rows(part: torch.Tensor) -> torch.Tensor:
             return part[0].transpose(0, 1).flatten(1).float().contiguous()
@@ -100,6 +100,8 @@ class KernelAttention:
         sink_queries = queries if sink_query is query else as_rows(sink_query)
         parts = (queries, sink_queries, as_rows(key), as_rows(value))
         output, program = torch.empty_like(queries), Program(self._target)
-        add_attention(program, self._layout, self._places, layer, parts, output, scaling, reach)
+        add_attention(
+            program, self._layout, self._places, layer, parts, output, scaling, sliding_window
+        )
         program.run()
         return output.view(1, len(output), -1, self._layout.head_dim)

@@ -5,11 +5,10 @@ from typing import cast
 
 import numpy as np
 
-from decoding.protocol import Extension, Logits
+from decoding.protocol import ContextOptions, Extension, Logits
 from models.cache.kv import Slot
 from models.cache.positions import Window
-
-PLACE_WIDTH = 4
+from models.kernels.cache import PLACE_WIDTH
 
 
 class Batch:
@@ -20,9 +19,9 @@ class Batch:
         self.slots = [cast(Slot, extension.context) for extension in extensions]
         self.tokens: list[int] = []
         self.positions: list[int] = []
-        self.lora_scales: list[float] = []
+        self.options: list[ContextOptions] = []
         self.alphas: list[float] = []
-        self.kept_rows: list[int] = []
+        self.logit_rows: list[int] = []
         for slot, extension in zip(self.slots, extensions, strict=True):
             end = len(slot.tokens) + len(extension.tokens)
             if end > slot.longest:  # the kernels check no bounds
@@ -30,9 +29,9 @@ class Batch:
             slot.furthest = max(slot.furthest, end)
             self.tokens += extension.tokens
             self.positions += range(len(slot.tokens), end)
-            self.lora_scales += [slot.variant.lora_scale] * len(extension.tokens)
-            self.alphas += slot.variant.alphas(range(len(slot.tokens), end))
-            self.kept_rows += range(len(self.tokens) - extension.keep, len(self.tokens))
+            self.options += [slot.options] * len(extension.tokens)
+            self.alphas += slot.options.alphas(range(len(slot.tokens), end))
+            self.logit_rows += range(len(self.tokens) - extension.logits_to_keep, len(self.tokens))
 
     def spans(self) -> Iterator[tuple[Slot, slice]]:
         """Each context, and its rows."""
@@ -55,6 +54,6 @@ class Batch:
         results, start = [], 0
         for extension in self._extensions:
             extension.context.tokens += extension.tokens
-            results.append(logits[start : start + extension.keep])
-            start += extension.keep
+            results.append(logits[start : start + extension.logits_to_keep])
+            start += extension.logits_to_keep
         return results

@@ -5,14 +5,14 @@ from collections.abc import Sequence
 import torch
 from transformers import PreTrainedModel
 
-from decoding.protocol import REWIND_TOKENS, Extension, Logits, Variant
+from decoding.protocol import REWIND_TOKENS, ContextOptions, Extension, Logits
 from models.cache.kv import KVLayout, Slot
 from models.cache.rotation import Rotation
 from models.kernels.compiler import Target
-from models.loading.lora import TokenScales
 from models.runners import GPU_PASS_TOKENS, PASS_TOKENS
 from models.runners.attention import IMPLEMENTATION, KernelAttention
 from models.runners.batch import Batch
+from models.runners.lora import RowScales
 from models.runners.torch_attention import TorchAttention
 
 # Each of these is tested against transformers. Others may keep state outside their attention.
@@ -33,6 +33,8 @@ ARCHITECTURES = frozenset(
 
 
 class GeneralRunner:
+    """A transformers model whose attention is ours, so that one pass serves many contexts."""
+
     can_rewind = True
 
     def __init__(
@@ -56,10 +58,10 @@ class GeneralRunner:
         self._layout = layout
         self._kernels = kernels
         self._insist_on_flash = insist_on_flash
-        self._lora_scales = TokenScales(model)
+        self._lora_scales = RowScales(model)
 
-    def open(self, capacity: int, variant: Variant) -> Slot:
-        return Slot(self, self._layout, capacity, variant)
+    def open(self, capacity: int, options: ContextOptions) -> Slot:
+        return Slot(self, self._layout, capacity, options)
 
     def run(self, extensions: Sequence[Extension]) -> list[Logits]:
         batch = Batch(extensions)
@@ -70,13 +72,13 @@ class GeneralRunner:
     def forward(self, batch: Batch) -> torch.Tensor:
         numbers = torch.tensor(batch.tokens + batch.positions, device=self._device)
         rows = len(batch.tokens)
-        self._lora_scales.set(batch.lora_scales, batch.kept_rows, self._device)
+        self._lora_scales.set(batch.options, batch.logit_rows, self._device)
         if self._rotation:
             self._rotation.set(batch.positions, batch.alphas)
         output = self._model(
             input_ids=numbers[None, :rows],
             position_ids=numbers[None, rows:],
-            logits_to_keep=batch.kept_rows,  # a tensor would be on the first GPU, not the last
+            logits_to_keep=batch.logit_rows,  # a tensor would be on the first GPU, not the last
             use_cache=False,
             sink_rotation=self._rotation if self._layout.window else None,
             pass_attention=(

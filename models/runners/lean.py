@@ -1,6 +1,6 @@
 """The Llama family on a CPU, with fused projections and a whole pass in one call to the kernels."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,20 +8,21 @@ import torch
 from peft.tuners import lora
 from transformers import PreTrainedModel
 
-from decoding.protocol import REWIND_TOKENS, UNLIMITED, Extension, Logits, Variant
+from decoding.protocol import REWIND_TOKENS, UNLIMITED, ContextOptions, Extension, Logits
 from models.cache.kv import KVLayout, Slot
 from models.cache.positions import Rope
 from models.kernels import rowwise
+from models.kernels.cache import PLACE_WIDTH
 from models.kernels.packed import PackedMatrix, aligned, new_rows, pad
 from models.kernels.program import Program
-from models.loading.lora import ADAPTER, is_plain_lora
 from models.runners import PASS_TOKENS
 from models.runners.attention import add_attention
-from models.runners.batch import PLACE_WIDTH, Batch
+from models.runners.batch import Batch
 from models.runners.linear import Packer
+from models.runners.lora import ADAPTER_NAMES, adapter_count, is_plain_lora, scales_by_adapter
 
 ARCHITECTURES = frozenset({"llama", "mistral", "qwen2", "qwen3"})
-KEPT_PROGRAMS = 48
+CACHED_PROGRAMS = 48
 
 
 def supports(model: PreTrainedModel) -> bool:
@@ -30,9 +31,8 @@ def supports(model: PreTrainedModel) -> bool:
     def is_known(module: Any) -> bool:
         if not type(module).__module__.startswith("peft."):
             return True
-        return (
-            type(module) is lora.Linear and is_plain_lora(module) and not module.lora_bias[ADAPTER]
-        )
+        is_linear = type(module) is lora.Linear and is_plain_lora(module)
+        return is_linear and not any(module.lora_bias.values())
 
     config = model.config
     is_llama = config.model_type in ARCHITECTURES and config.hidden_act == "silu"
@@ -47,32 +47,36 @@ class Projection:
         self.matrix = packer.pack([getattr(layer, "base_layer", layer) for layer in layers])
         self._updates = []
         for offset, layer in zip(self.matrix.offsets, layers, strict=True):
-            if isinstance(layer, lora.Linear):
-                down = layer.lora_A[ADAPTER].weight
-                up = layer.lora_B[ADAPTER].weight * layer.scaling[ADAPTER]
+            for name in layer.lora_A if isinstance(layer, lora.Linear) else ():
+                down = layer.lora_A[name].weight
+                up = layer.lora_B[name].weight * layer.scaling[name]
                 packed = [PackedMatrix(packer.arena, torch.float32, [w]) for w in (down, up)]
-                self._updates.append((offset, packed[0], packed[1]))
+                self._updates.append((ADAPTER_NAMES.index(name), offset, packed[0], packed[1]))
 
     def apply(
         self,
         program: Program,
         source: torch.Tensor,
         output: torch.Tensor,
-        lora_scales: torch.Tensor,
+        lora_scales: Mapping[int, torch.Tensor],
         add: bool = False,
     ) -> list[torch.Tensor]:
-        """Add the steps. Returns each layer's columns of `output`."""
+        """Add the steps, for the adapters in `lora_scales`. Returns each layer's output."""
         self.matrix.multiply(program, source, output, add)
-        for offset, down, up in self._updates:
+        for adapter, offset, down, up in self._updates:
+            if adapter not in lora_scales:
+                continue
             low = program.scratch("low rank", (len(source), down.width), torch.float32)
             down.multiply(program, source, low)
-            program.add(rowwise.scale_rows, len(low), low, down.width, lora_scales)
+            program.add(rowwise.scale_rows, len(low), low, down.width, lora_scales[adapter])
             up.multiply(program, low, output[:, offset:], add=True)
         spans = zip(self.matrix.offsets, self.widths, strict=True)
         return [output[:, offset : offset + width] for offset, width in spans]
 
 
 class Layer:
+    """The packed weights of one decoder layer."""
+
     def __init__(self, layer: Any, packer: Packer) -> None:
         attention, mlp = layer.self_attn, layer.mlp
         self.attention_norm = pad(layer.input_layernorm.weight)
@@ -85,7 +89,7 @@ class Layer:
         ]
         self.scaling: float = attention.scaling
         owner = attention.config if attention.config.model_type == "mistral" else attention
-        self.reach: int = getattr(owner, "sliding_window", None) or UNLIMITED
+        self.sliding_window: int = getattr(owner, "sliding_window", None) or UNLIMITED
         self.attention_output = Projection(packer, attention.o_proj)
         self.mlp_norm = pad(layer.post_attention_layernorm.weight)
         self.gate_up = Projection(packer, mlp.gate_proj, mlp.up_proj)
@@ -93,6 +97,8 @@ class Layer:
 
 
 class LeanRunner:
+    """A model as programs of kernel calls, one for each shape of pass."""
+
     can_rewind = True
 
     def __init__(self, model: Any, layout: KVLayout, packer: Packer) -> None:
@@ -125,43 +131,54 @@ class LeanRunner:
             2, PASS_TOKENS, 2, layout.head_dim // 2, dtype=torch.float32
         )
         self._places = torch.empty(PASS_TOKENS, PLACE_WIDTH, dtype=torch.int64)
-        self._lora_scales, self._kept_scales = torch.empty(2, PASS_TOKENS, dtype=torch.float32)
-        self._all_rows, self._kept_rows = torch.arange(PASS_TOKENS), torch.arange(PASS_TOKENS)
-        self._programs: dict[tuple[int, int], Program] = {}
+        self._lora_scales, self._logit_scales = torch.empty(
+            2, adapter_count(model), PASS_TOKENS, dtype=torch.float32
+        )
+        self._all_rows, self._logit_rows = torch.arange(PASS_TOKENS), torch.arange(PASS_TOKENS)
+        self._programs: dict[tuple[int, int, tuple[int, ...]], Program] = {}
 
-    def open(self, capacity: int, variant: Variant) -> Slot:
-        return Slot(self, self._layout, capacity, variant)
+    def open(self, capacity: int, options: ContextOptions) -> Slot:
+        return Slot(self, self._layout, capacity, options)
 
     def run(self, extensions: Sequence[Extension]) -> list[Logits]:
         batch = Batch(extensions)
-        rows, kept = len(batch.tokens), len(batch.kept_rows)
+        rows, logit_count = len(batch.tokens), len(batch.logit_rows)
         self._rows["hidden"][:rows, : self._hidden_size] = self._embeddings[batch.tokens]
         self._set_turns(self._turns, self._rope.angles(batch.positions, batch.alphas))
         if self._layout.window:
             self._set_turns(self._sink_turns, self._rope.sink_angles(batch.positions, batch.alphas))
         self._places.numpy()[:rows] = batch.places(self._layout.window)
-        self._lora_scales.numpy()[:rows] = batch.lora_scales
-        self._kept_rows.numpy()[:kept] = batch.kept_rows
-        self._kept_scales.numpy()[:kept] = [batch.lora_scales[row] for row in batch.kept_rows]
+        self._logit_rows.numpy()[:logit_count] = batch.logit_rows
 
-        program = self._programs.pop((rows, kept), None) or self._write_program(rows, kept)
-        self._programs[rows, kept] = program
-        if len(self._programs) > KEPT_PROGRAMS:
+        shape = (rows, logit_count, self._set_lora_scales(batch))
+        program = self._programs.pop(shape, None) or self._write_program(*shape)
+        self._programs[shape] = program
+        if len(self._programs) > CACHED_PROGRAMS:
             del self._programs[next(iter(self._programs))]
         program.run()
-        return batch.commit(self._logits.numpy()[:kept, : self.vocab_size].copy())
+        return batch.commit(self._logits.numpy()[:logit_count, : self.vocab_size].copy())
+
+    def _set_lora_scales(self, batch: Batch) -> tuple[int, ...]:
+        """Returns the adapters that some row uses. The others cost this pass nothing."""
+        scales = scales_by_adapter(batch.options, len(self._lora_scales))
+        self._lora_scales.numpy()[:, : len(batch.tokens)] = scales
+        self._logit_scales.numpy()[:, : len(batch.logit_rows)] = scales[:, batch.logit_rows]
+        return tuple(np.flatnonzero(scales.any(axis=1)).tolist())
 
     def _set_turns(self, turns: torch.Tensor, angles: np.ndarray) -> None:
         # In float64, so that no row's rounding depends on its place in the pass.
         turns.numpy()[: len(angles), 0] = np.cos(angles) * self._rope.gain
         turns.numpy()[: len(angles), 1] = np.sin(angles) * self._rope.gain
 
-    def _write_program(self, rows: int, kept: int) -> Program:
+    def _write_program(self, rows: int, logit_count: int, adapters: tuple[int, ...]) -> Program:
         program = Program(self._target)
         hidden, normed, query_key_value, attended, gate_up, gated = (
             buffer[:rows] for buffer in self._rows.values()
         )
-        scales, head_dim = self._lora_scales, self._layout.head_dim
+        head_dim = self._layout.head_dim
+        scales, logit_scales = (
+            {n: table[n] for n in adapters} for table in (self._lora_scales, self._logit_scales)
+        )
 
         def normalise(weight: torch.Tensor, picked: torch.Tensor, count: int) -> None:
             program.add(
@@ -190,7 +207,7 @@ class LeanRunner:
                 rotate(part, part, self._turns, norm)
             add_attention(
                 program, self._layout, self._places, index, (query, sink_query, key, value),
-                attended, layer.scaling, layer.reach,
+                attended, layer.scaling, layer.sliding_window,
             )  # fmt: skip
             layer.attention_output.apply(program, attended, hidden, scales, add=True)
             normalise(layer.mlp_norm, self._all_rows, rows)
@@ -198,7 +215,9 @@ class LeanRunner:
             panels = gated.numel() // self._target.panel
             program.add(rowwise.silu_gate, panels, gate_up, gated, gated.stride(0))
             layer.down.apply(program, gated, hidden, scales, add=True)
-        if kept:
-            normalise(self._final_norm, self._kept_rows, kept)
-            self._head.apply(program, normed[:kept], self._logits[:kept], self._kept_scales)
+        if logit_count:
+            normalise(self._final_norm, self._logit_rows, logit_count)
+            self._head.apply(
+                program, normed[:logit_count], self._logits[:logit_count], logit_scales
+            )
         return program

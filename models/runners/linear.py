@@ -16,7 +16,7 @@ from transformers.pytorch_utils import Conv1D
 from models.kernels.compiler import Target
 from models.kernels.packed import Arena, PackedMatrix, new_rows
 from models.kernels.program import Program
-from models.loading.lora import is_plain_lora
+from models.runners.lora import is_plain_lora
 
 Dense: TypeAlias = nn.Linear | Conv1D
 NARROW_ROWS = 6  # up to here a product is about as quick as preparing it, so that is done once
@@ -81,7 +81,7 @@ class PackedLinear(nn.Module):
         self._outputs = len(weight_of(layer))
         self._matrix = packer.pack([layer])
         self._target = packer.target
-        self._kept: dict[torch.Size, tuple[torch.Tensor, Program, torch.Tensor]] = {}
+        self._prepared: dict[torch.Size, tuple[torch.Tensor, Program, torch.Tensor]] = {}
 
     def _prepare(self, shape: torch.Size) -> tuple[torch.Tensor, Program, torch.Tensor]:
         """Where the input goes, the program, and where it leaves the output."""
@@ -91,11 +91,11 @@ class PackedLinear(nn.Module):
         rows, output = (torch.unflatten(part, 0, shape[:-1]) for part in (rows, output))
         prepared = rows[..., : shape[-1]], program, output[..., : self._outputs]
         if count <= NARROW_ROWS:
-            self._kept[shape] = prepared
+            self._prepared[shape] = prepared
         return prepared
 
     def forward(self, source: torch.Tensor) -> torch.Tensor:
-        rows, program, output = self._kept.get(source.shape) or self._prepare(source.shape)
+        rows, program, output = self._prepared.get(source.shape) or self._prepare(source.shape)
         rows.copy_(source)
         program.run()
         return output.clone(memory_format=torch.contiguous_format)

@@ -9,16 +9,18 @@ import numpy as np
 import torch
 from transformers import PreTrainedModel
 
-from decoding.protocol import UNLIMITED, Context, Extension, Logits, Variant
-from models.loading.lora import TokenScales
+from decoding.protocol import UNLIMITED, Context, ContextOptions, Extension, Logits
 from models.runners import PASS_TOKENS
 from models.runners.caching import Caching
+from models.runners.lora import RowScales
 
 
 class PlainContext:
-    def __init__(self, runner: "PlainRunner", variant: Variant) -> None:
+    """A context in whatever cache the model itself keeps."""
+
+    def __init__(self, runner: "PlainRunner", options: ContextOptions) -> None:
         self.runner = runner
-        self.variant = variant
+        self.options = options
         self.tokens: list[int] = []
         self.cache: Any = None  # holds exactly `tokens`, or is rebuilt
 
@@ -26,7 +28,7 @@ class PlainContext:
         if length < len(self.tokens):
             crop = self.runner.caching.crop if self.cache is not None and length else None
             self.cache = crop(self.cache, len(self.tokens) - length) if crop else None
-            del self.tokens[length:]
+            del self.tokens[length if crop else 0 :]
 
     def can_copy(self, length: int) -> bool:
         return self.cache is not None and self.runner.caching.crop is not None
@@ -47,8 +49,10 @@ class PlainContext:
 
 
 class PlainRunner:
+    """A transformers model as it is, with the cache that `caching` describes."""
+
     def __init__(
-        self, model: PreTrainedModel, vocab_size: int, caching: Caching, lora_scales: TokenScales
+        self, model: PreTrainedModel, vocab_size: int, caching: Caching, lora_scales: RowScales
     ) -> None:
         self.vocab_size = vocab_size
         self.caching = caching
@@ -58,8 +62,8 @@ class PlainRunner:
         self._parameters = inspect.signature(model.forward).parameters
         self._lora_scales = lora_scales
 
-    def open(self, capacity: int, variant: Variant) -> PlainContext:
-        return PlainContext(self, variant)
+    def open(self, capacity: int, options: ContextOptions) -> PlainContext:
+        return PlainContext(self, options)
 
     def run(self, extensions: Sequence[Extension]) -> list[Logits]:
         contexts = [cast(PlainContext, extension.context) for extension in extensions]
@@ -83,11 +87,11 @@ class PlainRunner:
         starts = [start, *ends[:-1]]
         logits = np.concatenate(
             [
-                self._forward(context, text[first:end], end, extension.keep)
+                self._forward(context, text[first:end], end, extension.logits_to_keep)
                 for first, end in zip(starts, ends, strict=True)
             ]
         )
-        return logits[len(logits) - extension.keep :]
+        return logits[len(logits) - extension.logits_to_keep :]
 
     @torch.inference_mode()
     def _forward(self, context: PlainContext, tokens: list[int], length: int, keep: int) -> Logits:
@@ -101,7 +105,7 @@ class PlainRunner:
         options = {name: value for name, value in options.items() if name in self._parameters}
         if keyword:
             options[keyword] = context.cache
-        self._lora_scales.set([context.variant.lora_scale], [0], device)
+        self._lora_scales.set([context.options], [0], device)
         output = self._model(input_ids=torch.tensor([tokens], device=device), **options)
         if keyword and (returned := getattr(output, keyword, None)) is not None:
             context.cache = returned

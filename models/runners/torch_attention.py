@@ -38,25 +38,27 @@ def _attention(
     )
 
 
-def _attend(query: torch.Tensor, cache: torch.Tensor, scaling: float, reach: int) -> torch.Tensor:
-    """The queries are the last positions of `cache`, and each sees `reach` of them."""
+def _attend(
+    query: torch.Tensor, cache: torch.Tensor, scaling: float, sliding_window: int
+) -> torch.Tensor:
+    """The queries are the last positions of `cache`, and each sees `sliding_window` of them."""
     count, length = query.shape[2], cache.shape[2]
     mask = None
     # On MPS, torch up to 2.12.1 lets `is_causal` see later tokens in 16 bits.
-    if length > reach or (count > 1 and query.device.type == "mps"):
+    if length > sliding_window or (count > 1 and query.device.type == "mps"):
         mask = torch.ones(count, length, dtype=torch.bool, device=query.device)
-        mask = mask.tril(length - count).triu(length - count - reach + 1)
+        mask = mask.tril(length - count).triu(length - count - sliding_window + 1)
     elif count > 1:
         mask = causal_lower_right(count, length)
     return _attention(query, _unpack(cache, query.dtype), mask, scaling)
 
 
-def _visible(window: Window, start: int, end: int, reach: int) -> np.ndarray:
+def _visible(window: Window, start: int, end: int, sliding_window: int) -> np.ndarray:
     """[query, cell] for the queries from `start` to `end`."""
     queries, keys = np.arange(start, end)[:, None], window.held_positions(end)
     is_sink = keys < window.sinks
     distance = np.where(is_sink, np.minimum(queries, window.size - 1), queries) - keys
-    farthest = np.where(is_sink, reach, min(reach, window.recent))
+    farthest = np.where(is_sink, sliding_window, min(sliding_window, window.recent))
     visible: np.ndarray = (distance < farthest) & (keys <= queries)
     return visible
 
@@ -76,7 +78,7 @@ class TorchAttention:
         key: torch.Tensor,
         value: torch.Tensor,
         scaling: float,
-        reach: int,
+        sliding_window: int,
     ) -> torch.Tensor:
         outputs: list[torch.Tensor] = []
         fresh, window = _pack(torch.cat([key, value]), self._layout.dtype), self._layout.window
@@ -87,9 +89,9 @@ class TorchAttention:
                 end, queries = start + rows.stop - rows.start, query[:, :, rows]
                 if window is None or end <= window.size:
                     cache[:, :, start:end] = fresh[:, :, rows]
-                    outputs += self._attend_to_all(queries, cache, start, scaling, reach)
+                    outputs += self._attend_to_all(queries, cache, start, scaling, sliding_window)
                     continue
-                cells, is_visible = self._ring(window, rows, start, reach, key.device)
+                cells, is_visible = self._ring(window, rows, start, sliding_window, key.device)
                 cache[:, :, cells] = fresh[:, :, rows].to(cache.dtype)
                 held = _unpack(cache[:, :, :end], query.dtype)
                 # The mask also moves the sinks' scores to what their own query would give.
@@ -104,24 +106,29 @@ class TorchAttention:
         return (outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=2)).transpose(1, 2)
 
     def _attend_to_all(
-        self, queries: torch.Tensor, cache: torch.Tensor, start: int, scaling: float, reach: int
+        self,
+        queries: torch.Tensor,
+        cache: torch.Tensor,
+        start: int,
+        scaling: float,
+        sliding_window: int,
     ) -> Iterator[torch.Tensor]:
         count = queries.shape[2]
-        # The flash kernel takes no mask, so past a layer's reach its queries go one at a time.
-        step = 1 if self._insist_on_flash and start + count > reach else count
+        # The flash kernel takes no mask, so past a sliding window its queries go one at a time.
+        step = 1 if self._insist_on_flash and start + count > sliding_window else count
         for first in range(0, count, step):
-            visible = cache[:, :, max(start + first + 1 - reach, 0) : start + first + step]
-            yield _attend(queries[:, :, first : first + step], visible, scaling, reach)
+            visible = cache[:, :, max(start + first + 1 - sliding_window, 0) : start + first + step]
+            yield _attend(queries[:, :, first : first + step], visible, scaling, sliding_window)
 
     def _ring(
-        self, window: Window, rows: slice, start: int, reach: int, device: torch.device
+        self, window: Window, rows: slice, start: int, sliding_window: int, device: torch.device
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """The cells that `rows` go in, and those that they see: the same in every like layer."""
-        if (key := (rows.start, reach, device)) not in self._rings:
+        if (key := (rows.start, sliding_window, device)) not in self._rings:
             end = start + rows.stop - rows.start
             cells, visible = (
                 window.cells(np.arange(start, end)),
-                _visible(window, start, end, reach),
+                _visible(window, start, end, sliding_window),
             )
             self._rings[key] = (
                 torch.from_numpy(cells).to(device),

@@ -5,10 +5,9 @@ import contextlib
 import numpy as np
 from transformers import PreTrainedModel
 
-from decoding.protocol import Extension, LabError, Logits, Variant
-from models.loading.lora import TokenScales
-from models.loading.zero_gpu import is_zero_gpu
+from decoding.protocol import ContextOptions, Extension, LabError, Logits
 from models.runners.caching import OLD_KEYWORD, Caching, ways_to_cache
+from models.runners.lora import RowScales
 from models.runners.plain import PlainRunner
 
 HALF = 5  # of the tokens in a trial text
@@ -21,12 +20,14 @@ def _gap(ours: Logits, theirs: Logits) -> float:
 
 
 def _read(runner: PlainRunner, tokens: list[int]) -> Logits:
-    return runner.run([Extension(runner.open(len(tokens), Variant()), tokens, len(tokens))])[0]
+    return runner.run([Extension(runner.open(len(tokens), ContextOptions()), tokens, len(tokens))])[
+        0
+    ]
 
 
 def _read_in_pieces(runner: PlainRunner, start: list[int], end: list[int]) -> Logits:
     """The logits of `end`, after all that the engine asks of a cache."""
-    first, second = (runner.open(4 * HALF, Variant()) for _ in range(2))
+    first, second = (runner.open(4 * HALF, ContextOptions()) for _ in range(2))
     runner.run([Extension(first, start, 0)])
     if first.cache is None:
         raise LookupError("the model gave no cache back")
@@ -39,10 +40,12 @@ def _read_in_pieces(runner: PlainRunner, start: list[int], end: list[int]) -> Lo
     return np.concatenate([runner.run([Extension(first, p, len(p))])[0] for p in pieces])
 
 
-def plain_runner(model: PreTrainedModel, vocab_size: int, is_float32: bool) -> PlainRunner:
-    scales = TokenScales(model)
+def plain_runner(
+    model: PreTrainedModel, vocab_size: int, is_float32: bool, can_compute: bool
+) -> PlainRunner:
+    scales = RowScales(model)
     runners = [PlainRunner(model, vocab_size, way, scales) for way in ways_to_cache(model)]
-    if is_zero_gpu():  # which cannot compute yet, and older code's cache is only a guess
+    if not can_compute:  # as on ZeroGPU. The cache of older code would be only a guess.
         return next(runner for runner in runners if runner.caching.keyword != OLD_KEYWORD)
     uncached = PlainRunner(model, vocab_size, Caching(), scales)
     ordinary_tokens = np.linspace(vocab_size // 8, vocab_size // 2, 3 * HALF, dtype=int)

@@ -7,8 +7,7 @@ from dataclasses import dataclass, field
 from itertools import combinations
 from typing import Any
 
-from decoding.protocol import LabError
-from models.loading import hub
+from decoding.protocol import LabError, blaming
 
 Messages = Sequence[Mapping[str, Any]]
 
@@ -102,7 +101,7 @@ class ChatTemplate:
             else m
             for m in messages
         ]
-        with hub.blaming(f"The chat template {self._name} refuses the conversation"):
+        with blaming(f"The chat template {self._name} refuses the conversation"):
             text: str = self._tokenizer.apply_chat_template(
                 shaped,
                 chat_template=self._source,

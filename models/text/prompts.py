@@ -1,55 +1,14 @@
-"""From a prompt or a conversation to tokens."""
+"""From a conversation to tokens."""
 
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
-from decoding.protocol import UNLIMITED, LabError
-from models.loading import hub
+from decoding.protocol import LabError, blaming
 from models.text.chat_template import FOLDED, Chat, ChatTemplate, fold_system_messages, unread
+from models.text.tokenizer import encode_text
 
-CHARACTERS_TO_SUSPECT = 4  # for each token that is enough
-PIECE_CHARACTERS = 16_384
 BUILT_IN_TEMPLATES = ("llama2", "alpaca", "chatqa")
-
-
-def encode_bare(tokenizer: Any, text: str) -> list[int]:
-    with hub.blaming(f"The tokenizer of {tokenizer.name_or_path} failed"):
-        return list(tokenizer.encode(text, add_special_tokens=False, verbose=False))
-
-
-def _start_tokens(tokenizer: Any) -> list[int]:
-    """What the tokenizer puts before a text. An end token after it would close the prompt."""
-    bare, whole = encode_bare(tokenizer, "a"), list(tokenizer.encode("a"))
-    return whole[: whole.index(bare[0])] if bare else []
-
-
-def encode_text(
-    tokenizer: Any, text: str, enough: int = UNLIMITED, add_special_tokens: bool = True
-) -> list[int]:
-    """With the tokenizer's own start token, if it adds one and the text does not have it.
-
-    Of a text with far more than `enough` tokens, this gives only some more than that. Tokenizing
-    all of it would take seconds.
-    """
-    if len(text) > CHARACTERS_TO_SUSPECT * enough:
-        tokens: list[int] = []
-        for start in range(0, len(text), PIECE_CHARACTERS):
-            piece = text[start : start + PIECE_CHARACTERS]
-            tokens += encode_bare(tokenizer, piece)
-            if len(tokens) > enough and len(piece) < len(text):
-                return tokens
-    tokens = encode_bare(tokenizer, text)
-    lead = _start_tokens(tokenizer) if add_special_tokens else []
-    return tokens if tokens[: len(lead)] == lead else lead + tokens
-
-
-def ends_in_loose_space(tokenizer: Any, text: str) -> bool:
-    """Whether the last space would have been part of the next word's token."""
-    if not text.endswith(" "):
-        return False
-    tokens = encode_bare(tokenizer, text[-20:])
-    return encode_bare(tokenizer, f"{text[-20:]}the")[: len(tokens)] != tokens
 
 
 def _template_source(choice: str) -> str:
@@ -60,7 +19,7 @@ def _template_source(choice: str) -> str:
             f"chat_template must be a Jinja file or one of {', '.join(BUILT_IN_TEMPLATES)}, and "
             f"there is no file {choice[:200]!r}."
         )
-    with hub.reading(f"the chat template {choice}"):
+    with blaming(f"Could not load the chat template {choice}"):
         return Path(choice).read_text("utf-8-sig")
 
 
