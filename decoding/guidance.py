@@ -1,37 +1,21 @@
-"""Classifier-free guidance (Sanchez et al. 2023): two contexts that look like one."""
+"""Classifier-free guidance (Sanchez et al. 2023): move away from what a negative prompt favours."""
 
-from collections.abc import Sequence
-from functools import cached_property
+from dataclasses import dataclass
 
 import numpy as np
 
 from decoding.protocol import Logits
-from decoding.sampling.scoring import ContextScorer, Prediction, Steps, log_softmax
+from decoding.sampling.scoring import ScoringMode, log_ratio
 
 
-class GuidedPrediction(Prediction):
-    negative_logits: Logits
+@dataclass(frozen=True)
+class Guidance(ScoringMode):
+    """Its `prompt` is the negative one."""
 
-    def __init__(self, logits: Logits, negative_logits: Logits, scale: float) -> None:
-        super().__init__(logits, negative_logits)
-        self._scale = scale
+    stage, reference = "guidance", "negative"
+    scale: float
 
-    @cached_property
-    def scores(self) -> Logits:
+    def rescore(self, scores: Logits, reference: Logits) -> Logits:
         # The paper's `u + scale * (c - u)`, plus the constant that keeps the logits' own level.
         # The repetition penalty depends on that level, so equal contexts then change nothing.
-        contrast = log_softmax(self.logits) - log_softmax(self.negative_logits)
-        return self.logits + np.float32(self._scale - 1) * contrast
-
-
-class GuidedScorer:
-    def __init__(self, positive: ContextScorer, negative: ContextScorer, scale: float) -> None:
-        self._sides = (positive, negative)
-        self._scale = scale
-
-    def predict(self, answer: Sequence[int], count: int = 1) -> Steps[list[Prediction]]:
-        positive, negative = yield [side.extension(answer, count) for side in self._sides]
-        return [
-            GuidedPrediction(logits, negative_logits, self._scale)
-            for logits, negative_logits in zip(positive, negative, strict=True)
-        ]
+        return scores + np.float32(self.scale - 1) * log_ratio(scores, reference)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -10,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 Logits = NDArray[np.float32]
+log = logging.getLogger("decoding_lab")
 
 UNLIMITED = 1 << 40  # more tokens than any text has
 REWIND_TOKENS = 128  # every context that can rewind at all can go back this far
@@ -19,9 +22,31 @@ class LabError(Exception):
     """Something that cannot be done as asked. The message names the cause and the remedy."""
 
 
+class Unavailable(LabError):
+    """Not now, but the same request may succeed later."""
+
+
 def in_brief(cause: object) -> str:
     """What a library or a server said, as one line of a message."""
     return " ".join(str(cause).split())[:400]
+
+
+@contextmanager
+def blaming(culprit: str) -> Iterator[None]:
+    """Whatever a library raises about a user's files or code becomes a one-line `LabError`."""
+    try:
+        yield
+    except LabError:
+        raise
+    except Exception as error:
+        log.info(culprit, exc_info=True)
+        raise LabError(f"{culprit}: {in_brief(error) or type(error).__name__}") from error
+
+
+def log_if_unexpected(error: BaseException, during: str) -> None:
+    """A `LabError` explains itself. Anything else needs its traceback."""
+    if not isinstance(error, LabError):
+        log.error(f"Unexpected error {during}", exc_info=error)
 
 
 @dataclass(frozen=True)
@@ -36,12 +61,13 @@ class DynamicRope:
 
 
 @dataclass(frozen=True)
-class Variant:
-    """What, beside its tokens, decides a context's cache."""
+class ContextOptions:
+    """The adapter and RoPE scaling of a context. Only equal options can share a cache."""
 
     lora_scale: float = 1.0
     ntk_alpha: float = 1.0
     dynamic_rope: DynamicRope | None = None
+    adapter: int = 0  # which of the runner's adapters `lora_scale` is for; the others are off
 
     def alphas(self, positions: range) -> list[float]:
         if not (rope := self.dynamic_rope):
@@ -58,7 +84,7 @@ class Context(Protocol):
     def runner(self) -> Runner: ...
 
     @property
-    def variant(self) -> Variant: ...
+    def options(self) -> ContextOptions: ...
 
     def rewind(self, length: int) -> None:
         """Forget all but the first `length` tokens; or all, if their cache is gone."""
@@ -73,16 +99,16 @@ class Context(Protocol):
         """As `copy`, but may empty `source` where that is quicker."""
 
     def close(self) -> None:
-        """Free the cache."""
+        """Free the cache. The context is then empty, and may be used again."""
 
 
 @dataclass(frozen=True)
 class Extension:
-    """Tokens to append to a context. The last `keep` of them give logits."""
+    """Tokens to append to a context. The last `logits_to_keep` of them give logits."""
 
     context: Context
     tokens: Sequence[int]
-    keep: int
+    logits_to_keep: int
 
 
 class Runner(Protocol):
@@ -92,8 +118,8 @@ class Runner(Protocol):
     can_rewind: bool
     pass_tokens: int  # the most tokens that a pass should take; longer input comes in pieces
 
-    def open(self, capacity: int, variant: Variant) -> Context:
+    def open(self, capacity: int, options: ContextOptions) -> Context:
         """An empty context with room for `capacity` tokens."""
 
     def run(self, extensions: Sequence[Extension]) -> list[Logits]:
-        """Serve extensions of distinct contexts in one pass: [keep, vocab_size] for each."""
+        """Serve extensions of distinct contexts in a pass: [logits_to_keep, vocabulary] each."""

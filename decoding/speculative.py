@@ -1,8 +1,9 @@
 """Speculative decoding: draft a few tokens cheaply, and let the target check them in one pass."""
 
+from collections.abc import Iterator
+
 from decoding.sampling.answer import Answer
 from decoding.sampling.scoring import Prediction, Scorer, Steps
-from decoding.sampling.trace import Evidence
 from decoding.speculation.draft_length import DraftLength
 from decoding.speculation.drafters import Drafter, Proposal
 from decoding.speculation.verification import Verify, coupled
@@ -20,8 +21,8 @@ def decode(
         draft = yield from _write_draft(answer, drafter, length, verify)
         guessed = [*answer.tokens, *(proposal.token for proposal in draft)]
         predictions = yield from target.predict(guessed, len(draft) + 1)
-        kept = _settle(answer, draft, predictions, verify)
-        length.end_round(draft, kept)
+        accepted = _settle(answer, draft, predictions, verify)
+        length.end_round(draft, accepted)
 
 
 def _write_draft(
@@ -41,22 +42,23 @@ def _write_draft(
 
 
 def _settle(
-    answer: Answer, draft: list[Proposal], predictions: list[Prediction], verify: Verify
+    answer: Answer, draft: list[Proposal], predictions: Iterator[Prediction], verify: Verify
 ) -> int:
     """Add the drafted tokens that stand, then one of the target's. Returns how many stood."""
-    sampler = answer.sampler
     answer.begin_round(len(draft))
-    for kept, (proposal, prediction) in enumerate(zip(draft, predictions, strict=False)):
-        distribution = sampler.distribution(prediction.scores, answer.tokens)
-        evidence = Evidence(prediction, distribution, proposal.token, proposal.scores)
-        token = verify(proposal, distribution, sampler, len(answer.tokens))
+    for accepted, proposal in enumerate(draft):
+        prediction = next(predictions)
+        if proposal.scores is not None:
+            prediction = prediction.beside("draft", proposal.scores)
+        distribution = answer.next_distribution(prediction)
+        token = verify(proposal, distribution.final, answer.sampler)
         if token != proposal.token:
-            answer.add(token, "correction", evidence, [p.token for p in draft[kept:]])
-            return kept
-        answer.add(token, "draft", evidence)
+            answer.add(token, "correction", distribution, [p.token for p in draft[accepted:]])
+            return accepted
+        answer.add(token, "draft", distribution)
         if not answer.room:
-            return kept + 1
-    distribution = sampler.distribution(predictions[-1].scores, answer.tokens)
-    token = sampler.sample(distribution, len(answer.tokens))
-    answer.add(token, "bonus" if draft else "target", Evidence(predictions[-1], distribution))
+            return accepted + 1
+    distribution = answer.next_distribution(next(predictions))
+    token = answer.sampler.sample(distribution.final)
+    answer.add(token, "bonus" if draft else "target", distribution)
     return len(draft)

@@ -1,20 +1,18 @@
 """Standard decoding: one pass, one token."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from decoding.sampling.answer import Answer
-from decoding.sampling.scoring import Scorer, Steps
-from decoding.sampling.trace import Evidence
+from decoding.sampling.scoring import Prediction, Scorer, Steps
 
 PREFIX_PIECE = 64  # positions whose logits are held at once
 
 
 def sample_token(target: Scorer, answer: Answer) -> Steps[None]:
     (prediction,) = yield from target.predict(answer.tokens)
-    distribution = answer.sampler.distribution(prediction.scores, answer.tokens)
-    token = answer.sampler.sample(distribution, len(answer.tokens))
+    distribution = answer.next_distribution(prediction)
     answer.begin_round()
-    answer.add(token, "target", Evidence(prediction, distribution))
+    answer.add(answer.sampler.sample(distribution.final), "target", distribution)
 
 
 def decode(target: Scorer, answer: Answer) -> Steps[None]:
@@ -26,14 +24,13 @@ def force_prefix(target: Scorer, answer: Answer, prefix: Sequence[int]) -> Steps
     """Start the answer with `prefix`. The model scores those tokens only if that matters."""
     for start in range(0, len(prefix), PREFIX_PIECE):
         piece = prefix[start : start + PREFIX_PIECE]
-        predictions = []
+        predictions: Iterator[Prediction] = iter(())
         if answer.alternatives or answer.sampler.has_state:
             predictions = yield from target.predict([*answer.tokens, *piece[:-1]], len(piece))
-        for place, token in enumerate(piece):
-            evidence = None
-            if predictions:
-                distribution = answer.sampler.distribution(predictions[place].scores, answer.tokens)
-                evidence = Evidence(predictions[place], distribution)
-            answer.add(token, "prefix", evidence)
+        for token in piece:
+            prediction = next(predictions, None)
+            answer.add(
+                token, "prefix", answer.next_distribution(prediction) if prediction else None
+            )
             if not answer.room:
                 return

@@ -1,28 +1,41 @@
 """A mode at work, and what it waits for."""
 
-from collections.abc import Callable, Sequence
+import traceback
+from collections.abc import Callable, Hashable
 
 import numpy as np
 
-from decoding.protocol import Context, Extension, Logits, Runner, Variant
-from decoding.sampling.scoring import Steps
+from decoding.engine.task import Task
+from decoding.protocol import Context, Extension, Logits, Runner, log_if_unexpected
+from decoding.sampling.scoring import ModelChoice, Steps
 
 
-class Wanted:
-    """An extension that may take several passes to serve."""
+def report(error: Exception) -> Exception:
+    """Logs an error, and then lets go of its frames, which may hold a pass's tensors."""
+    log_if_unexpected(error, "in the engine")
+    link: BaseException | None = error
+    while link:
+        traceback.clear_frames(link.__traceback__)
+        link = link.__context__
+    error.__cause__ = error.__context__ = None
+    return error.with_traceback(None)
+
+
+class PendingExtension:
+    """An extension that a job waits for. A long one is served in pieces, over several passes."""
 
     def __init__(self, extension: Extension) -> None:
         self.context = extension.context
-        self.remaining = len(extension.tokens)
-        self.is_new = not self.context.tokens  # and has not yet looked for a prefix to copy
         self.extension = extension
+        self.remaining = len(extension.tokens)
+        self.needs_prefix = not self.context.tokens  # it has yet to look in the prefix cache
         self._parts: list[Logits] = []
 
     def piece(self, size: int) -> Extension:
         start = len(self.extension.tokens) - self.remaining
         tokens = self.extension.tokens[start : start + size]
-        keep = self.extension.keep - (self.remaining - len(tokens))
-        return Extension(self.context, tokens, min(max(keep, 0), len(tokens)))
+        scored = self.extension.logits_to_keep - (self.remaining - len(tokens))
+        return Extension(self.context, tokens, min(max(scored, 0), len(tokens)))
 
     def receive(self, piece: Extension, logits: Logits) -> None:
         self.remaining -= len(piece.tokens)
@@ -31,47 +44,91 @@ class Wanted:
     def logits(self) -> Logits:
         return self._parts[0] if len(self._parts) == 1 else np.concatenate(self._parts)
 
+    def from_the_start(self) -> "PendingExtension":
+        """The same logits, for when the context has been emptied."""
+        tokens = [*self.context.tokens, *self.piece(self.remaining).tokens]
+        self.context.close()
+        return PendingExtension(Extension(self.context, tokens, self.extension.logits_to_keep))
+
 
 class Job:
-    """`cache_tokens` is the most that the mode's target contexts will hold."""
+    """One answer's generator, its contexts, and its standing with the scheduler."""
 
     def __init__(
-        self, mode: Callable[["Job"], Steps[None]], prompt: Sequence[int], cache_tokens: int
+        self,
+        mode: Callable[["Job"], Steps[None]],
+        runners: dict[str, Runner],
+        task: Task,
+        caller: Hashable,
     ) -> None:
-        self.prompt = prompt
-        self.cache_tokens = cache_tokens
-        self.done = False
-        self.cancelled = False
-        self.error: Exception | None = None
-        self.had_company = False
-        self.copied_tokens = 0  # into its first context
-        self.wanted: list[Wanted] = []
+        self.runners = runners
+        self.task = task
+        self.caller = object() if caller is None else caller
+        self.cache_tokens = task.cache_tokens
+        self.pending: list[PendingExtension] = []
         self.contexts: list[Context] = []
         self.spares: list[Context] = []  # those of them that only hold a copy of a prompt
+        self.first_read: int | None = None  # the earliest position that the target computed for it
+
+        self.is_paused: Callable[[], bool] = lambda: False
+        self.is_running = False  # it has a place in the batch
+        self.has_cache = False  # its `cache_tokens` are reserved
+        self.has_waited = False
+        self.steps = 0  # that it has taken since it last got a place
+        self.queued_at = 0  # the scheduler's count of passes when it began to wait
+        self.had_company = False
+
+        self.is_done = False
+        self.is_stopping = False  # it ends once the running pass is over
+        self.error: Exception | None = None
         self._steps = mode(self)
 
-    def open(self, runner: Runner, capacity: int, variant: Variant, spare: bool = False) -> Context:
-        self.contexts.append(runner.open(capacity, variant))
-        if spare:
+    @property
+    def target(self) -> Runner:
+        return self.runners[self.task.target.name]
+
+    @property
+    def cached_length(self) -> int:
+        return sum(len(context.tokens) for context in self.contexts)
+
+    def open(self, model: ModelChoice, capacity: int, is_spare: bool = False) -> Context:
+        self.contexts.append(self.runners[model.name].open(capacity, model.options))
+        if is_spare:
             self.spares.append(self.contexts[-1])
         return self.contexts[-1]
 
+    def receive(self, pending: PendingExtension, piece: Extension, logits: Logits) -> None:
+        pending.receive(piece, logits)
+        if piece.context is self.contexts[0]:
+            start = len(piece.context.tokens) - len(piece.tokens)
+            self.first_read = start if self.first_read is None else min(self.first_read, start)
+
     def resume(self) -> None:
-        """Hand the mode the logits it asked for, and take its next request."""
+        """If the mode has all the logits that it asked for, take its next request."""
+        if any(pending.remaining for pending in self.pending):
+            return
+        self.steps += 1
         try:
-            logits = [wanted.logits() for wanted in self.wanted]
+            logits = [pending.logits() for pending in self.pending]
             extensions = self._steps.send(logits) if logits else next(self._steps)
-            self.wanted = [Wanted(extension) for extension in extensions]
+            self.pending = list(map(PendingExtension, extensions))
         except StopIteration:
             self.finish()
         except Exception as error:
-            self.finish(error)
-        except BaseException:  # Ctrl-C, on whichever thread was advancing
-            self.cancelled = True
+            self.finish(report(error))
+        except BaseException:  # the generator is dead, and the interrupt goes on its way
+            self.is_stopping = True
             raise
 
+    def evict(self) -> None:
+        """Free the cache. The text is read again when the job resumes, with the same result."""
+        self.pending = [p.from_the_start() if p.remaining else p for p in self.pending]
+        for context in self.contexts:
+            context.close()
+        self.has_cache = False
+
     def finish(self, error: Exception | None = None) -> None:
-        self.error = error
+        self.error = error or self.error
         self._steps.close()
-        self.wanted = []
-        self.done = True
+        self.pending, self.is_paused = [], lambda: False
+        self.is_done = True

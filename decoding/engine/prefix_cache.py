@@ -6,11 +6,13 @@ from dataclasses import dataclass
 from decoding.engine.job import Job
 from decoding.protocol import Context
 
-KEPT_JOBS = 32
+MOST_ENTRIES = 32
 
 
 @dataclass(eq=False)
 class _Entry:
+    """What one job left."""
+
     prompt: list[int]
     contexts: list[Context]
     spares: list[Context]
@@ -18,14 +20,15 @@ class _Entry:
 
     def leads_to(self, later: "_Entry") -> bool:
         length = len(self.prompt)
-        return length < len(later.prompt) and later.prompt[:length] == self.prompt
+        is_same_model = self.contexts[0].runner is later.contexts[0].runner
+        return is_same_model and length < len(later.prompt) and later.prompt[:length] == self.prompt
 
 
-class KeptContexts:
-    def __init__(self, most_tokens: int) -> None:
-        """The last job's contexts are kept even past `most_tokens`."""
+class PrefixCache:
+    """The contexts of the last few jobs."""
+
+    def __init__(self) -> None:
         self._entries: list[_Entry] = []  # newest last
-        self._most_tokens = most_tokens
 
     def __iter__(self) -> Iterator[Context]:
         return (context for entry in self._entries for context in entry.contexts)
@@ -34,23 +37,26 @@ class KeptContexts:
     def cache_tokens(self) -> int:
         return sum(entry.cache_tokens for entry in self._entries)
 
-    def may_go(self, context: Context) -> bool:
+    def can_give_away(self, context: Context) -> bool:
         """Whether a job that continues `context` may have it for its own."""
         return any(context in e.contexts and context not in e.spares for e in self._entries)
 
-    def add(self, job: Job) -> None:
-        entry = _Entry(list(job.prompt), job.contexts, job.spares, job.cache_tokens)
+    def add(self, job: Job, most_tokens: int) -> None:
+        """Takes a finished job's contexts. They stay even if they alone exceed `most_tokens`."""
+        if not job.contexts:
+            return
+        entry = _Entry(list(job.task.prompt), job.contexts, job.spares, job.cache_tokens)
         job.contexts, job.spares = [], []
         # So a chat holds two turns however long it grows. An edit needs the one before the last.
         for earlier in [other for other in self._entries if other.leads_to(entry)][:-1]:
             self._drop(earlier)
         self._entries.append(entry)
-        self.trim(max(self._most_tokens, entry.cache_tokens))
+        self.trim(max(most_tokens, entry.cache_tokens))
 
     def trim(self, room: int) -> None:
         for emptied in [e for e in self._entries if not any(c.tokens for c in e.contexts)]:
             self._drop(emptied)
-        while self._entries and (self.cache_tokens > room or len(self._entries) > KEPT_JOBS):
+        while self._entries and (self.cache_tokens > room or len(self._entries) > MOST_ENTRIES):
             self._drop(self._entries[0])
 
     def _drop(self, entry: _Entry) -> None:

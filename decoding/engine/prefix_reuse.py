@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable, Sequence
 
-from decoding.engine.job import Job, Wanted
-from decoding.engine.prefix_cache import KeptContexts
+from decoding.engine.job import Job, PendingExtension, report
+from decoding.engine.prefix_cache import PrefixCache
 from decoding.protocol import Context
 from decoding.sampling.tokens import common_length
 
@@ -13,7 +13,7 @@ WORTH_TAKING, MOST_LOST = 256, 8  # tokens whose copy would be slow, and that ta
 
 def _are_alike(one: Context, other: Context) -> bool:
     """Whether the same tokens give both the same cache."""
-    return one.runner is other.runner and one.variant == other.variant
+    return one.runner is other.runner and one.options == other.options
 
 
 def _best_source(
@@ -30,39 +30,38 @@ def _best_source(
     return max(offers, key=lambda offer: offer[0], default=(0, None))
 
 
-def _soon_cached(context: Context, tokens: list[int], others: Iterable[Wanted]) -> int:
+def _soon_cached(context: Context, tokens: list[int], others: Iterable[PendingExtension]) -> int:
     """The most of `tokens` that a context which is still reading will have."""
     lengths = (
         common_length(tokens, [*other.context.tokens, *other.piece(other.remaining).tokens])
         for other in others
-        if not other.is_new and other.remaining >= WORTH_WAITING
+        if not other.needs_prefix and other.remaining >= WORTH_WAITING
         if _are_alike(other.context, context)
     )
     return max(lengths, default=0)
 
 
-def copy_prefixes(live: Sequence[Job], kept: KeptContexts) -> None:
+def reuse_prefixes(running: Sequence[Job], jobs: Sequence[Job], cache: PrefixCache) -> None:
     """Each new context takes what is cached, or waits for another that will soon have more."""
-    new = [(job, wanted) for job in live for wanted in job.wanted if wanted.is_new]
-    for job, wanted in new:
-        if job.done:
+    new = [(job, pending) for job in running for pending in job.pending if pending.needs_prefix]
+    for job, pending in new:
+        if job.is_done:
             continue
-        context, asked = wanted.context, wanted.extension
-        tokens = list(asked.tokens[: len(asked.tokens) - max(asked.keep, 1)])
-        sources = [*(source for other in live for source in other.contexts), *kept]
+        context, asked = pending.context, pending.extension
+        tokens = list(asked.tokens[: len(asked.tokens) - max(asked.logits_to_keep, 1)])
+        sources = [*(source for other in jobs for source in other.contexts), *cache]
         length, source = _best_source(context, tokens, sources)
-        others = (reading for other in live for reading in other.wanted)
+        others = (reading for other in running for reading in other.pending)
         if _soon_cached(context, tokens, others) >= length + WORTH_WAITING:
             continue
-        wanted.is_new = False
+        pending.needs_prefix = False
         if source is None:
             continue
         is_continued = length >= max(len(source.tokens) - MOST_LOST, WORTH_TAKING)
+        reuse = context.take if is_continued and cache.can_give_away(source) else context.copy
         try:
-            (context.take if is_continued and kept.may_go(source) else context.copy)(source, length)
+            reuse(source, length)
         except Exception as error:
-            job.finish(error)
-            continue
-        wanted.remaining -= length
-        if context is job.contexts[0]:
-            job.copied_tokens = length
+            job.finish(report(error))
+        else:
+            pending.remaining -= length

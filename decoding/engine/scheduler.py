@@ -1,72 +1,57 @@
-"""Runs every live job's next extension in one pass for each model.
+"""Runs the jobs' next extensions together, a pass at a time.
 
 There is no background thread: whoever waits for a job calls `advance`, which moves all jobs on.
 """
 
 import threading
-from collections import deque
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
 
-from decoding.engine.job import Job, Wanted
-from decoding.engine.prefix_cache import KeptContexts
-from decoding.engine.prefix_reuse import copy_prefixes
-from decoding.protocol import Extension, LabError, Logits, Runner
+from decoding.engine.admission import Limits, admit
+from decoding.engine.batching import Batcher, Piece
+from decoding.engine.interrupts import interrupts_deferred
+from decoding.engine.job import Job, report
+from decoding.engine.prefix_cache import PrefixCache
+from decoding.engine.prefix_reuse import reuse_prefixes
+from decoding.engine.timing import PassTimer
 
-Share = list[tuple[Wanted, Extension]]
-RunPass = Callable[[Runner, list[Extension]], list[Logits]]
-
-
-@dataclass(frozen=True)
-class Limits:
-    cache_size: int  # tokens, in running and finished jobs together
-    kept_tokens: int  # of those, in finished jobs
-    max_batch_size: int
+PAUSE_SECONDS = 0.02  # to wait when every job is paused
 
 
-class Engine:
-    def __init__(self, runners: Sequence[Runner], limits: Limits, run: RunPass) -> None:
-        """Earlier `runners` go first. Drafts come before the target, whose pass then serves all."""
-        self.cache_size = limits.cache_size
-        self.kept = KeptContexts(limits.kept_tokens)
-        self._runners = runners
-        self._max_batch_size = limits.max_batch_size
-        self._run = run
-        self._waiting: deque[Job] = deque()
-        self._live: list[Job] = []
+class Scheduler:
+    """The jobs of every model and every caller, under one budget."""
+
+    def __init__(self, limits: Limits, timer: PassTimer | None = None) -> None:
+        self.limits = limits
+        self.timer = timer or PassTimer()
+        self.prefix_cache = PrefixCache()
+        self._batcher = Batcher()
+        self._jobs: list[Job] = []
         self._turn = threading.Condition()
         self._is_advancing = False
-        self.closed_because: Exception | None = None
 
     @property
     def cache_in_use(self) -> int:
-        return sum(job.cache_tokens for job in self._live)
+        return sum(job.cache_tokens for job in self._jobs if job.has_cache)
 
     def submit(self, job: Job) -> None:
-        if job.cache_tokens > self.cache_size:
-            raise LabError(f"{job.cache_tokens} tokens can never fit a cache of {self.cache_size}.")
         with self._turn:
-            self._waiting.append(job)
-            if self.closed_because:
-                self._sweep_if_idle()
+            job.queued_at = self._batcher.passes
+            self._jobs = [*self._jobs, job]
+            self._turn.notify_all()
 
-    def cancel(self, job: Job) -> None:
-        """The job ends now, or with the pass that is running."""
+    def stop(self, jobs: Iterable[Job], error: Exception | None = None) -> None:
+        """They end now, or with the pass that is running. Without `error`, they are cancelled."""
         with self._turn:
-            job.cancelled = not job.done or job.cancelled
-            self._sweep_if_idle()
+            for job in jobs:
+                if not (job.is_done or job.is_stopping):
+                    job.is_stopping, job.error = True, error
+            self._sweep()
 
-    def close(self, reason: Exception) -> None:
-        """Every job, now and later, ends with `reason` as its error."""
-        with self._turn:
-            self.closed_because = reason
-            self._sweep_if_idle()
-
-    def forget(self) -> None:
-        """Drop the finished jobs' contexts, so that the next job starts cold."""
+    def clear_prefix_cache(self) -> None:
+        """Waits for the running pass. The next job starts cold."""
         with self._turn:
             self._turn.wait_for(lambda: not self._is_advancing)
-            self.kept.trim(0)
+            self.prefix_cache.trim(0)
 
     def advance(self) -> None:
         """Run one pass, or wait for the one that another thread is running."""
@@ -74,80 +59,66 @@ class Engine:
             if self._is_advancing:
                 self._turn.wait()
                 return
-            self._is_advancing = True
-        try:
-            self._admit()
-            copy_prefixes(self._live, self.kept)
-            self.kept.trim(self.cache_size - self.cache_in_use)
-            self._run_pass()
-        finally:
+            if all(job.is_paused() for job in self._jobs):
+                self._turn.wait(PAUSE_SECONDS if self._jobs else 0)
+                return
+        with interrupts_deferred():
             with self._turn:
-                self._is_advancing = False
-                self._sweep_if_idle()
-                self._turn.notify_all()
+                if self._is_advancing:
+                    return
+                self._is_advancing, jobs = True, self._jobs
+            try:
+                self._step(jobs)
+            finally:
+                with self._turn:
+                    self._is_advancing = False
+                    self._sweep()
+                    self._turn.notify_all()
 
-    def _sweep_if_idle(self) -> None:
+    def _sweep(self) -> None:
         if self._is_advancing:
             return
-        for job in [*self._live, *self._waiting]:
-            if job.cancelled and not job.done:
+        for job in self._jobs:
+            if job.is_stopping and not job.is_done:
                 job.finish()
-            elif self.closed_because and not job.done:
-                job.finish(self.closed_because)
-            if job.done and job.contexts:
-                self.kept.add(job)
-                if job.error:  # perhaps for lack of memory
-                    self.kept.trim(0)
-        self._live = [job for job in self._live if not job.done]
-        self._waiting = deque(job for job in self._waiting if not job.done)
+            if job.is_done:
+                self.prefix_cache.add(job, self.limits.prefix_cache_size)
+                job.runners = {}  # a record that is kept must not keep a model loaded
+        self._jobs = [job for job in self._jobs if not job.is_done]
 
-    def _admit(self) -> None:
-        while self._waiting and len(self._live) < self._max_batch_size:
-            if self.cache_in_use + self._waiting[0].cache_tokens > self.cache_size:
-                break
-            self._live.append(self._waiting.popleft())
-            self._live[-1].resume()
-        if len(self._live) > 1 or (self._live and self._waiting):
-            with self._turn:
-                for job in [*self._live, *self._waiting]:
-                    job.had_company = True
+    def _step(self, jobs: Sequence[Job]) -> None:
+        admit(jobs, self.limits, self._batcher.passes)
+        if len(unpaused := [job for job in jobs if not job.is_paused()]) > 1:
+            for job in unpaused:
+                job.had_company = True
+        running = [job for job in jobs if job.is_running]
+        for job in running:
+            job.resume()
+        reuse_prefixes(running, jobs, self.prefix_cache)
+        self.prefix_cache.trim(self.limits.cache_size - self.cache_in_use)
+        if pieces := self._batcher.next_pass(running):
+            self._serve(pieces)
 
-    def _run_pass(self) -> None:
-        for runner in self._runners:
-            if shares := self._fill_pass(runner):
-                self._serve(runner, shares)
-                return
-
-    def _fill_pass(self, runner: Runner) -> dict[Job, Share]:
-        """The shortest extensions first, so that a long prompt never stalls a running answer."""
-        asked = [
-            (job, wanted)
-            for job in self._live
-            for wanted in job.wanted
-            if wanted.remaining and not wanted.is_new and wanted.context.runner is runner
-        ]
-        shares: dict[Job, Share] = {}
-        room = runner.pass_tokens
-        for job, wanted in sorted(asked, key=lambda pair: pair[1].remaining):
-            if room:
-                piece = wanted.piece(room)
-                shares.setdefault(job, []).append((wanted, piece))
-                room -= len(piece.tokens)
-        return shares
-
-    def _serve(self, runner: Runner, shares: dict[Job, Share]) -> None:
-        pieces = [pair for share in shares.values() for pair in share]
-        try:
-            results = self._run(runner, [piece for _, piece in pieces])
-        except Exception as error:
-            for job, share in shares.items():
-                if len(shares) == 1:
-                    job.finish(error)
-                else:  # one by one, so that only the job at fault ends
-                    self._serve(runner, {job: share})
-            return
-        for (wanted, piece), logits in zip(pieces, results, strict=True):
-            wanted.receive(piece, logits)
-        for job in shares:
-            if not any(wanted.remaining for wanted in job.wanted):
+    def _serve(self, pieces: Sequence[Piece]) -> None:
+        jobs = dict.fromkeys(job for job, _, _ in pieces)
+        if (error := self._run(pieces)) is None:
+            for job in jobs:
                 job.resume()
+            return
+        self.prefix_cache.trim(0)  # in case memory ran out
+        for job in jobs:
+            if len(jobs) == 1:
+                job.finish(error)
+            else:  # one by one, so that only the job at fault ends
+                self._serve([piece for piece in pieces if piece[0] is job])
+
+    def _run(self, pieces: Sequence[Piece]) -> Exception | None:
+        """The error is returned, so that a retry does not begin while its tensors are held."""
+        try:
+            extensions = [extension for _, _, extension in pieces]
+            results = self.timer.run(extensions, {job.target for job, _, _ in pieces})
+        except Exception as error:
+            return report(error)
+        for (job, pending, extension), logits in zip(pieces, results, strict=True):
+            job.receive(pending, extension, logits)
+        return None

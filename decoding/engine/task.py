@@ -1,67 +1,59 @@
 """A request, in tokens."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
 
-from decoding.engine.job import Job
-from decoding.guidance import GuidedScorer
-from decoding.protocol import UNLIMITED, Runner, Variant
-from decoding.sampling.sampler import Sampling
-from decoding.sampling.scoring import ContextScorer, Scorer
-
-
-@dataclass(frozen=True)
-class Guidance:
-    negative_prompt: Sequence[int]
-    scale: float
+from decoding.protocol import UNLIMITED, Logits
+from decoding.sampling.scoring import ModelChoice, ScoringMode
+from decoding.sampling.stages import Stage
 
 
 @dataclass(frozen=True)
 class Speculation:
-    drafter: str
+    """Who drafts, how many tokens, and which rule judges them."""
+
+    draft: ModelChoice | None  # None copies from the context
     length: int  # 0 or less follows `schedule`
     schedule: str
     verification: str
-    reach: int  # the longest answer that fits the draft model's context
-    variant: Variant = field(default_factory=Variant)
+    longest_answer: int = UNLIMITED  # that fits the draft model's context
 
 
 @dataclass(frozen=True)
 class Task:
+    """All that decides an answer. It gives the engine's models their roles."""
+
+    target: ModelChoice
     prompt: Sequence[int]
     max_tokens: int
-    sampling: Sampling
-    guidance: Guidance | None = None
+    sampling: Mapping[str, Any]  # the settings that the sampler and its stages read
+    modes: Sequence[ScoringMode] = ()
+    processors: Sequence[Stage[Logits]] = ()
     speculation: Speculation | None = None
     prefix: Sequence[int] = ()
-    variant: Variant = field(default_factory=Variant)
-    alternatives: int = 0
+    alternatives: int = 0  # in the trace of each token
     starts_warm: bool = False  # its timing starts once the prompt is read
-    most_cached: int = UNLIMITED  # tokens in a context, where a window slides
-    keeps_prompt: bool = False  # in contexts of its own, for a retry or an edit to copy
+    window_capacity: int = UNLIMITED  # the most tokens that a context stores
+    copies_prompt: bool = False  # into contexts of its own, for a retry or an edit to start from
 
     @property
     def prompts(self) -> list[Sequence[int]]:
-        return [self.prompt, self.guidance.negative_prompt] if self.guidance else [self.prompt]
+        return [self.prompt, *(mode.prompt for mode in self.modes)]
+
+    @property
+    def model_names(self) -> set[str]:
+        draft = self.speculation.draft if self.speculation else None
+        return {m.name for m in (self.target, draft, *(mode.model for mode in self.modes)) if m}
 
     @property
     def cache_tokens(self) -> int:
-        copies = 2 if self.keeps_prompt else 1
+        """The most that its contexts will hold, without the draft's."""
+        copies = 2 if self.copies_prompt else 1
         return copies * sum(
-            min(len(prompt) + self.max_tokens, self.most_cached) for prompt in self.prompts
+            min(len(prompt) + self.max_tokens, self.window_capacity) for prompt in self.prompts
         )
 
     @property
     def may_slide(self) -> bool:
-        return max(map(len, self.prompts)) + self.max_tokens > self.most_cached
-
-    def scorer(self, runner: Runner, variant: Variant, job: Job) -> Scorer:
-        def side(prompt: Sequence[int]) -> ContextScorer:
-            context = job.open(runner, len(prompt) + self.max_tokens, variant)
-            spare = (
-                job.open(runner, len(prompt), variant, spare=True) if self.keeps_prompt else None
-            )
-            return ContextScorer(context, prompt, spare)
-
-        sides = list(map(side, self.prompts))
-        return GuidedScorer(sides[0], sides[1], self.guidance.scale) if self.guidance else sides[0]
+        return max(map(len, self.prompts)) + self.max_tokens > self.window_capacity

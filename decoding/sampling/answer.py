@@ -3,13 +3,16 @@
 from collections.abc import Callable, Sequence
 from typing import Literal
 
-from decoding.sampling.sampler import Sampler
-from decoding.sampling.trace import Evidence, Origin, TokenTrace, explain
+from decoding.sampling.sampler import Distribution, Sampler
+from decoding.sampling.scoring import Prediction
+from decoding.sampling.trace import Origin, TokenTrace, explain
 
 Clock = Callable[[], float]
 
 
 class Answer:
+    """What a mode writes to: the settled tokens, their trace, and the counts of its work."""
+
     def __init__(
         self,
         sampler: Sampler,
@@ -31,7 +34,6 @@ class Answer:
         self._is_last = is_last
         self._clock = clock
         self.started = clock()
-        self.is_warm = False
         self._draft_length = 0
 
     @property
@@ -39,9 +41,12 @@ class Answer:
         """How many more tokens may follow."""
         return 0 if self.finish_reason else self._max_tokens - len(self.tokens)
 
-    def start_warm(self) -> None:
-        """The prompt has been read, and the timing starts afresh."""
-        self.started, self.is_warm = self._clock(), True
+    def restart_timing(self) -> None:
+        self.started = self._clock()
+
+    def next_distribution(self, prediction: Prediction) -> Distribution:
+        """For the next token. Ask once for each token, since a processor may count the calls."""
+        return self.sampler.distribution(prediction, self.tokens)
 
     def begin_round(self, draft_length: int = 0) -> None:
         self.rounds += 1
@@ -49,15 +54,19 @@ class Answer:
         self._draft_length = draft_length
 
     def add(
-        self, token: int, origin: Origin, evidence: Evidence | None, rejected: Sequence[int] = ()
+        self,
+        token: int,
+        origin: Origin,
+        distribution: Distribution | None,
+        rejected: Sequence[int] = (),
     ) -> None:
+        """`rejected` are the drafted tokens that this one replaces."""
         explanation = None
-        if self.alternatives and evidence:
-            explanation = explain(
-                token, evidence, self.sampler, len(self.tokens), self.alternatives
-            )
-        if evidence:
-            self.sampler.observe(token, evidence.distribution)
+        if distribution:
+            if self.alternatives:
+                drafted = token if origin == "draft" else next(iter(rejected), None)
+                explanation = explain(token, distribution, self.sampler, self.alternatives, drafted)
+            self.sampler.observe(token, distribution)
         self.tokens.append(token)
         self.accepted += origin == "draft"
         if self._is_last(token):

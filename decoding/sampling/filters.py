@@ -1,14 +1,37 @@
-"""The rules that cut unlikely tokens. Each returns the places of the tokens that it keeps."""
+"""The stages that cut unlikely tokens. Each returns the places of the candidates that it keeps."""
+
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
 from decoding.protocol import Logits
+from decoding.sampling import noise
+from decoding.sampling.stages import StageList
+from decoding.sampling.tokens import Tokens
 
 Probabilities = NDArray[np.float64]
 Places = NDArray[np.int64]
 
+FILTERS: StageList[Places] = StageList()  # these follow the temperature and top-k
 STRIPES = 512
+
+
+@dataclass(frozen=True)
+class Candidates:
+    """The tokens that may still be sampled at one position."""
+
+    tokens: Tokens
+    probabilities: Probabilities  # after the temperature; they sum to 1
+    scores: Logits  # of the whole vocabulary, before the temperature
+    index: int  # of the position in the answer
+
+    def only(self, places: Places) -> "Candidates":
+        weights = self.probabilities[places]
+        return Candidates(self.tokens[places], weights / weights.sum(), self.scores, self.index)
+
+    def probability(self, token: int) -> float:
+        return float(self.probabilities[self.tokens == token].sum())
 
 
 def top_k(scores: Logits, k: int) -> Places:
@@ -35,42 +58,64 @@ def _until_mass(order: Places, probabilities: Probabilities, mass: float) -> Pla
     return order[: np.searchsorted(np.cumsum(probabilities[order]), mass) + 1]
 
 
-def top_p(probabilities: Probabilities, mass: float) -> Places:
-    """The fewest likeliest tokens that hold `mass` (Holtzman et al. 2019)."""
+@FILTERS.add("top_n_sigma", off=0)
+def within_deviations(candidates: Candidates, *, top_n_sigma: float) -> Places:
+    """Scores within so many standard deviations of the highest (Tang et al. 2024)."""
+    scores = candidates.scores
+    deviation = scores[np.isfinite(scores)].std(dtype=np.float64)
+    return np.flatnonzero(scores[candidates.tokens] >= scores.max() - top_n_sigma * deviation)
+
+
+@FILTERS.add("top_p", off=1)
+def nucleus(candidates: Candidates, *, top_p: float) -> Places:
+    """The fewest likeliest tokens that hold `top_p` (Holtzman et al. 2019)."""
+    probabilities = candidates.probabilities
     # All the tokens under this floor together hold less than what is cut, so they need no sorting.
-    places = np.flatnonzero(probabilities >= (1 - mass) / len(probabilities) / 2)
-    return _until_mass(places[np.argsort(-probabilities[places])], probabilities, mass)
+    places = np.flatnonzero(probabilities >= (1 - top_p) / len(probabilities) / 2)
+    return _until_mass(places[np.argsort(-probabilities[places])], probabilities, top_p)
 
 
-def min_p(probabilities: Probabilities, share: float) -> Places:
-    """Tokens at least `share` as likely as the likeliest (Nguyen et al. 2024)."""
-    return np.flatnonzero(probabilities >= share * probabilities.max())
+@FILTERS.add("min_p", off=0)
+def near_the_top(candidates: Candidates, *, min_p: float) -> Places:
+    """Tokens at least `min_p` times as likely as the likeliest (Nguyen et al. 2024)."""
+    return np.flatnonzero(candidates.probabilities >= min_p * candidates.probabilities.max())
 
 
-def typical_p(probabilities: Probabilities, mass: float) -> Places:
-    """Tokens with a surprise nearest the entropy, until they hold `mass` (Meister et al. 2022)."""
+@FILTERS.add("typical_p", off=1)
+def typical(candidates: Candidates, *, typical_p: float) -> Places:
+    """Tokens whose surprise is nearest the entropy, up to `typical_p` (Meister et al. 2022)."""
+    probabilities = candidates.probabilities
     surprise = -np.log(np.maximum(probabilities, np.finfo(np.float64).tiny))
     distance = np.abs(surprise - (probabilities * surprise).sum())
-    last = _until_mass(np.argsort(distance), probabilities, mass)[-1]
+    last = _until_mass(np.argsort(distance), probabilities, typical_p)[-1]
     return np.flatnonzero(distance <= distance[last])
 
 
-def top_n_sigma(scores: Logits, count: float) -> Places:
-    """Scores within `count` standard deviations of the highest (Tang et al. 2024)."""
-    deviation = scores[np.isfinite(scores)].std(dtype=np.float64)
-    return np.flatnonzero(scores >= scores.max() - count * deviation)
-
-
-def xtc(probabilities: Probabilities, threshold: float) -> Places:
-    """Exclude Top Choices (Weidmann 2024): of those that reach `threshold`, only the last stays."""
-    likely = probabilities[probabilities >= threshold]
+@FILTERS.add("xtc", off=0)
+def exclude_top_choices(
+    candidates: Candidates, *, xtc_probability: float, xtc_threshold: float, seed: int
+) -> Places:
+    """Weidmann 2024: at times, of the tokens that reach the threshold, only the last stays."""
+    probabilities = candidates.probabilities
+    (coin,) = noise.uniform(seed, candidates.index, np.array([0]), noise.Purpose.XTC)
+    likely = probabilities[(probabilities >= xtc_threshold) & (coin < xtc_probability)]
     return np.flatnonzero(probabilities <= likely.min(initial=1))
 
 
-def mirostat(probabilities: Probabilities, bits: float) -> Places:
-    """Mirostat v2 (Basu et al. 2021): tokens with at most `bits` of surprise, or the likeliest."""
-    return np.flatnonzero(probabilities >= min(2.0 ** -max(bits, 0), probabilities.max()))
+@FILTERS.add("mirostat", off=0)
+class Mirostat:
+    """Mirostat v2 (Basu et al. 2021): keeps tokens under a surprise that it steers as it goes."""
 
+    def __init__(self, *, mirostat_tau: float, mirostat_eta: float) -> None:
+        self._target, self._rate = mirostat_tau, mirostat_eta
+        self._allowed_bits = 2 * mirostat_tau  # the paper's mu
 
-# In the order they apply, after top-k: (setting, the value that turns it off, rule).
-FILTERS = (("top_p", 1.0, top_p), ("min_p", 0.0, min_p), ("typical_p", 1.0, typical_p))
+    def __call__(self, candidates: Candidates) -> Places:
+        least = min(2.0 ** -max(self._allowed_bits, 0), candidates.probabilities.max())
+        return np.flatnonzero(candidates.probabilities >= least)
+
+    def observe(self, token: int, candidates: Candidates) -> None:
+        # A forced token may have been cut. It then counts as just too surprising.
+        chance = candidates.probability(token)
+        surprise = -np.log2(chance) if chance else max(self._allowed_bits, 0)
+        self._allowed_bits -= self._rate * (surprise - self._target)

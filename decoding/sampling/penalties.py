@@ -1,41 +1,69 @@
-"""What changes the scores of particular tokens, before any is cut."""
+"""The stages that raise or lower particular tokens. Each may change the scores that it is given."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from decoding.protocol import Logits
-from decoding.sampling.tokens import Tokens, followers
+from decoding.sampling.stages import StageList
+from decoding.sampling.tokens import Text, followers
 
+PENALTIES: StageList[Logits] = StageList()
 LONGEST_REPEAT, LARGEST_PENALTY = 50, 1e30  # so that DRY's power stays finite
 
 
-def repetition(scores: Logits, seen: Tokens, penalty: float) -> None:
+@PENALTIES.add("logit_bias", off={})
+class LogitBias:
+    """Adds a fixed amount to chosen tokens."""
+
+    def __init__(self, *, logit_bias: Mapping[int, float]) -> None:
+        self._tokens = np.array(list(logit_bias), dtype=np.int64)
+        self._biases = np.array(list(logit_bias.values()), dtype=np.float32)
+
+    def __call__(self, scores: Logits, text: Text) -> Logits:
+        scores[self._tokens] += self._biases
+        return scores
+
+
+@PENALTIES.add("repetition_penalty", off=1)
+def repetition(scores: Logits, text: Text, *, repetition_penalty: float) -> Logits:
     """Keskar et al. 2019."""
-    old = scores[seen]
-    scores[seen] = np.where(old < 0, old * np.float32(penalty), old / np.float32(penalty))
+    old, penalty = scores[text.tokens], np.float32(repetition_penalty)
+    scores[text.tokens] = np.where(old < 0, old * penalty, old / penalty)
+    return scores
 
 
-def presence_and_frequency(scores: Logits, answer: Tokens, presence: float, each: float) -> None:
-    seen, counts = np.unique(answer, return_counts=True)
-    scores[seen] -= presence + each * counts
+@PENALTIES.add("presence_penalty", off=0)
+def presence(scores: Logits, text: Text, *, presence_penalty: float) -> Logits:
+    scores[np.unique(text.answer)] -= np.float64(presence_penalty)
+    return scores
 
 
+@PENALTIES.add("frequency_penalty", off=0)
+def frequency(scores: Logits, text: Text, *, frequency_penalty: float) -> Logits:
+    seen, counts = np.unique(text.answer, return_counts=True)
+    scores[seen] -= frequency_penalty * counts
+    return scores
+
+
+@PENALTIES.add("dry", off=0)
 def dry(
     scores: Logits,
-    text: Tokens,
-    multiplier: float,
-    base: float,
-    allowed: int,
-    breakers: Sequence[int],
-) -> None:
+    text: Text,
+    *,
+    dry_multiplier: float,
+    dry_base: float,
+    dry_allowed_length: int,
+    dry_sequence_breakers: Sequence[int],
+) -> Logits:
     """Don't Repeat Yourself (Weidmann 2024): a token that would extend a repeat of n tokens loses
     `multiplier * base ** (n - allowed)`. No repeat spans a breaker."""
     penalties = np.zeros_like(scores)
-    for matched, tokens in followers(text, LONGEST_REPEAT):
-        if text[-matched] in breakers:
+    for matched, tokens in followers(text.tokens, LONGEST_REPEAT):
+        if text.tokens[-matched] in dry_sequence_breakers:
             break
-        if matched >= allowed:
-            penalties[tokens] = min(multiplier * base ** (matched - allowed), LARGEST_PENALTY)
-    penalties[list(breakers)] = 0
-    scores -= penalties
+        if matched >= dry_allowed_length:
+            penalty = dry_multiplier * dry_base ** (matched - dry_allowed_length)
+            penalties[tokens] = min(penalty, LARGEST_PENALTY)
+    penalties[list(dry_sequence_breakers)] = 0
+    return scores - penalties

@@ -1,154 +1,119 @@
-"""From scores to a token. Target and draft share this one path."""
+"""From a prediction to a token. The target and the draft share this one path."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import chain, count
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from decoding.protocol import LabError, Logits
-from decoding.sampling import filters, noise, penalties
-from decoding.sampling.filters import Places, Probabilities
-from decoding.sampling.tokens import GrowingText
-
-
-@dataclass(frozen=True)
-class Sampling:
-    seed: int = 0
-    temperature: float = 1.0
-    top_k: int = 0
-    top_p: float = 1.0
-    min_p: float = 0.0
-    typical_p: float = 1.0
-    repetition_penalty: float = 1.0
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    logit_bias: Mapping[int, float] = field(default_factory=dict)
-    dry_multiplier: float = 0.0
-    dry_base: float = 1.75
-    dry_allowed_length: int = 2
-    dry_sequence_breakers: Sequence[int] = ()
-    top_n_sigma: float = 0.0
-    xtc_probability: float = 0.0
-    xtc_threshold: float = 0.1
-    mirostat_tau: float = 0.0
-    mirostat_eta: float = 0.1
+from decoding.sampling import noise
+from decoding.sampling.filters import FILTERS, Candidates, Probabilities, top_k
+from decoding.sampling.penalties import PENALTIES
+from decoding.sampling.scoring import Prediction, ScoringMode
+from decoding.sampling.stages import Stage
+from decoding.sampling.tokens import GrowingText, Tokens
 
 
 @dataclass(frozen=True)
 class Distribution:
-    """The tokens that may be sampled at one position, and how they came to be those."""
+    """One position, as each stage left it."""
 
-    tokens: Places
-    probabilities: Probabilities
-    scores: Logits  # of the whole vocabulary, after the penalties
-    survivors: Sequence[tuple[str, Places]]  # after each filter
+    prediction: Prediction  # which by now has the penalties and the processors among its stages
+    filtered: Sequence[tuple[str, Candidates]]  # after the temperature and each filter
 
-    def probability(self, token: int) -> float:
-        return float(self.probabilities[self.tokens == token].sum())
+    @property
+    def final(self) -> Candidates:
+        return self.filtered[-1][1]
 
-    def removed_by(self, token: int) -> str | None:
-        return next((name for name, tokens in self.survivors if token not in tokens), None)
+
+def _with_distinct_names(processors: Sequence[Stage[Logits]]) -> list[Stage[Logits]]:
+    """The trace knows a stage by its name, and users choose those of their processors."""
+    taken = {"model", "temperature", "top_k", "greedy", *PENALTIES.names, *FILTERS.names}
+    taken |= {mode.stage for mode in ScoringMode.__subclasses__()}
+    stages = []
+    for stage in processors:
+        names = chain([stage.name], (f"{stage.name} ({number})" for number in count(2)))
+        stages.append(Stage(next(name for name in names if name not in taken), stage.apply))
+        taken.add(stages[-1].name)
+    return stages
 
 
 class Sampler:
-    def __init__(self, settings: Sampling, prompt: Sequence[int]) -> None:
-        self.settings = settings
+    """The stages of one answer, in order, and its noise."""
+
+    def __init__(
+        self,
+        settings: Mapping[str, Any],
+        prompt: Sequence[int],
+        processors: Sequence[Stage[Logits]] = (),
+    ) -> None:
+        """A stage whose setting is not among `settings` is off."""
+        self.seed: int = settings.get("seed", 0)
+        self.temperature: float = settings.get("temperature", 1.0)
+        self._top_k: int = settings.get("top_k", 0)
         self._text = GrowingText(prompt)
-        self._allowed_bits = 2 * settings.mirostat_tau  # Mirostat's mu
-        self._biased_tokens = np.array(list(settings.logit_bias), dtype=np.int64)
-        self._biases = np.array(list(settings.logit_bias.values()), dtype=np.float32)
-
-    def _penalise(self, scores: Logits, answer: Sequence[int]) -> Logits:
-        settings = self.settings
-        scores = scores.copy()
-        scores[self._biased_tokens] += self._biases
-        text = self._text.with_answer(answer)
-        if settings.repetition_penalty != 1:
-            penalties.repetition(scores, text, settings.repetition_penalty)
-        if settings.presence_penalty or settings.frequency_penalty:
-            answered = text[len(text) - len(answer) :]
-            penalties.presence_and_frequency(
-                scores, answered, settings.presence_penalty, settings.frequency_penalty
-            )
-        if settings.dry_multiplier:
-            penalties.dry(
-                scores,
-                text,
-                settings.dry_multiplier,
-                settings.dry_base,
-                settings.dry_allowed_length,
-                settings.dry_sequence_breakers,
-            )
-        return scores
-
-    def _filters(self, index: int) -> Iterator[tuple[str, Callable[..., Places], float]]:
-        """Those that work on probabilities, in order: (name, rule, its parameter)."""
-        settings = self.settings
-        for name, off, rule in filters.FILTERS:
-            if (value := getattr(settings, name)) != off:
-                yield name, rule, value
-        if settings.xtc_probability:
-            (coin,) = noise.uniform(settings.seed, index, np.array([0]), noise.Purpose.XTC)
-            if coin < settings.xtc_probability:
-                yield "xtc", filters.xtc, settings.xtc_threshold
-        if settings.mirostat_tau:
-            yield "mirostat", filters.mirostat, self._allowed_bits
+        self._penalties = PENALTIES.active(settings)
+        self._processors = _with_distinct_names(processors)
+        self._filters = FILTERS.active(settings) if self.temperature else []
+        rules: list[Any] = [s.apply for s in self._penalties] + [s.apply for s in self._filters]
+        self._observers = [rule.observe for rule in rules if hasattr(rule, "observe")]
 
     @property
     def has_state(self) -> bool:
-        return bool(self.settings.mirostat_tau and self.settings.temperature)
+        """Whether a stage must see every position, even one whose token is given."""
+        return bool(self._observers or self._processors)
 
     def observe(self, token: int, distribution: Distribution) -> None:
         """A token is settled. Drafts never get here, so the state is as it is without them."""
-        if self.has_state:
-            # A forced token may have been cut. It then counts as just too surprising.
-            chance = distribution.probability(token)
-            surprise = -np.log2(chance) if chance else max(self._allowed_bits, 0)
-            self._allowed_bits -= self.settings.mirostat_eta * (
-                surprise - self.settings.mirostat_tau
-            )
+        for observe in self._observers:
+            observe(token, distribution.final)
 
-    def distribution(self, scores: Logits, answer: Sequence[int]) -> Distribution:
-        """What the settings make of `scores`, for the token that follows `answer`."""
-        settings = self.settings
-        scores = self._penalise(scores, answer)
-        best = scores.argmax()
-        if not np.isfinite(scores[best]):
+    def distribution(
+        self, prediction: Prediction, answer: Sequence[int], is_guess: bool = False
+    ) -> Distribution:
+        """For the token after `answer`. A guess skips the processors, which may keep state."""
+        if not np.isfinite(prediction.scores.max()):
             raise LabError(
                 "The model gave logits that are not finite numbers. "
                 "Load it with dtype float32 or bfloat16, or lower lora_scale."
             )
-        if settings.temperature == 0:
-            tokens = np.array([best])
-            return Distribution(tokens, np.ones(1), scores, [("greedy", tokens)])
-        tokens = filters.top_k(scores, settings.top_k or len(scores))
-        survivors = [("top_k", tokens)]
-        if settings.top_n_sigma:
-            tokens = np.intersect1d(tokens, filters.top_n_sigma(scores, settings.top_n_sigma), True)
-            survivors.append(("top_n_sigma", tokens))
+        text = self._text.with_answer(answer)
+        for stage in (*self._penalties, *(() if is_guess else self._processors)):
+            prediction = prediction.then(stage.name, stage.apply(prediction.scores.copy(), text))
+        return Distribution(prediction, self.filter(prediction.scores, len(answer)))
+
+    def filter(self, scores: Logits, index: int) -> list[tuple[str, Candidates]]:
+        """What the temperature and each filter leave. This changes no state."""
+        if self.temperature == 0:
+            return [("greedy", Candidates(np.array([scores.argmax()]), np.ones(1), scores, index))]
+        # The temperature keeps the order, so it need only be applied to what top-k keeps.
+        tokens = top_k(scores, self._top_k or len(scores))
+        kept = scores[tokens].astype(float)
         with np.errstate(over="ignore"):
-            weights = np.exp((scores[tokens].astype(float) - scores[best]) / settings.temperature)
-        probabilities = weights / weights.sum()
-        for name, rule, value in self._filters(len(answer)):
-            kept = rule(probabilities, value)
-            tokens, probabilities = tokens[kept], probabilities[kept] / probabilities[kept].sum()
-            survivors.append((name, tokens))
-        return Distribution(tokens, probabilities, scores, survivors)
+            weights = np.exp((kept - kept.max()) / self.temperature)
+        candidates = Candidates(tokens, weights / weights.sum(), scores, index)
+        filtered = [("top_k" if self._top_k else "temperature", candidates)]
+        for stage in self._filters:
+            candidates = candidates.only(stage.apply(candidates))
+            filtered.append((stage.name, candidates))
+        return filtered
 
     def race(
         self,
-        tokens: Places,
+        tokens: Tokens,
         weights: Probabilities,
         index: int,
         purpose: noise.Purpose = noise.Purpose.SAMPLE,
     ) -> NDArray[np.float64]:
         """Gumbel-max: the highest of these is a sample in proportion to `weights`."""
         with np.errstate(divide="ignore"):
-            return np.log(weights) + noise.gumbel(self.settings.seed, index, tokens, purpose)
+            return np.log(weights) + noise.gumbel(self.seed, index, tokens, purpose)
 
-    def sample(self, distribution: Distribution, index: int) -> int:
-        tokens = distribution.tokens
+    def sample(self, candidates: Candidates) -> int:
+        tokens = candidates.tokens
         if len(tokens) == 1:
             return int(tokens[0])
-        return int(tokens[self.race(tokens, distribution.probabilities, index).argmax()])
+        return int(tokens[self.race(tokens, candidates.probabilities, candidates.index).argmax()])

@@ -1,12 +1,14 @@
 """What a mode asks of a model: scores for the token after an answer."""
 
-from collections.abc import Generator, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from itertools import chain
-from typing import Protocol, TypeVar
+from typing import ClassVar, TypeVar
 
 import numpy as np
 
-from decoding.protocol import Context, Extension, Logits
+from decoding.protocol import Context, ContextOptions, Extension, Logits
 from decoding.sampling.tokens import common_length, settled_length
 
 Result = TypeVar("Result")
@@ -24,25 +26,69 @@ def log_softmax(logits: Logits) -> Logits:
     return logits - log_normaliser(logits)
 
 
-class Prediction:
-    """What is known about one position before any sampling setting applies."""
+def log_ratio(scores: Logits, reference: Logits) -> Logits:
+    """log p - log q, kept finite. A token that either side rules out counts there as its least
+    likely possible one, so that a score of minus infinity stays that and never becomes NaN."""
+    own, other = log_softmax(scores), log_softmax(reference)
+    for side in (own, other):
+        if side.min() == -np.inf:
+            np.maximum(side, side[side > -np.inf].min(), out=side)
+    return own - other
 
-    def __init__(self, logits: Logits, negative_logits: Logits | None = None) -> None:
-        self.logits = logits
-        self.negative_logits = negative_logits
+
+def fit_vocabulary(logits: Logits, size: int) -> Logits:
+    """Models with one tokenizer may still pad their output layers to different sizes."""
+    missing = size - len(logits)
+    return np.pad(logits, (0, missing), constant_values=-np.inf) if missing > 0 else logits[:size]
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """The scores of one position after each stage so far, starting with the model's logits."""
+
+    stages: Sequence[tuple[str, Logits]]
+    references: Mapping[str, Logits] = field(
+        default_factory=dict
+    )  # other contexts' logits, by name
+
+    @classmethod
+    def of(cls, logits: Logits) -> "Prediction":
+        return cls([("model", logits)])
 
     @property
     def scores(self) -> Logits:
-        """What to sample from."""
-        return self.logits
+        return self.stages[-1][1]
+
+    def then(self, stage: str, scores: Logits) -> "Prediction":
+        return Prediction([*self.stages, (stage, scores)], self.references)
+
+    def beside(self, reference: str, logits: Logits) -> "Prediction":
+        return Prediction(self.stages, {**self.references, reference: logits})
 
 
-class Scorer(Protocol):
-    def predict(self, answer: Sequence[int], count: int = 1) -> Steps[list[Prediction]]:
-        """Predictions for the last `count` positions, the final one being after `answer`."""
+@dataclass(frozen=True)
+class ModelChoice:
+    """One of the engine's models, by name, and how its contexts are to run."""
+
+    name: str
+    options: ContextOptions = field(default_factory=ContextOptions)
 
 
-class ContextScorer:
+@dataclass(frozen=True)
+class ScoringMode(ABC):
+    """A mode that sets the scores against a second context, which reads the same answer."""
+
+    stage: ClassVar[str]  # what the trace calls the new scores
+    reference: ClassVar[str]  # and what it calls the second context's own
+
+    prompt: Sequence[int]  # of the second context
+    model: ModelChoice | None = field(default=None, kw_only=True)  # by default, the same model
+
+    @abstractmethod
+    def rescore(self, scores: Logits, reference: Logits) -> Logits: ...
+
+
+class PromptContext:
     """A prompt in a context. It rewinds by itself to wherever the answer has changed."""
 
     def __init__(
@@ -61,6 +107,7 @@ class ContextScorer:
         return [token if token < known else 0 for token in tokens]
 
     def extension(self, answer: Sequence[int], count: int) -> Extension:
+        """What the context must read to give logits for the last `count` positions."""
         context, length = self._context, len(self._prompt) + len(answer)
         if self._spare and answer and len(context.tokens) >= len(self._prompt):
             if context.can_copy(len(self._prompt)):
@@ -72,6 +119,28 @@ class ContextScorer:
             context.rewind(shared)
         return Extension(context, self._tokens_from(len(context.tokens), answer), count)
 
-    def predict(self, answer: Sequence[int], count: int = 1) -> Steps[list[Prediction]]:
-        (logits,) = yield [self.extension(answer, count)]
-        return [Prediction(row) for row in logits]
+
+class Scorer:
+    """A model with any scoring modes on top. All of its contexts are extended together."""
+
+    def __init__(
+        self, context: PromptContext, modes: Sequence[tuple[ScoringMode, PromptContext]]
+    ) -> None:
+        self._contexts = [context, *(other for _, other in modes)]
+        self._modes = [mode for mode, _ in modes]
+
+    def predict(self, answer: Sequence[int], count: int = 1) -> Steps[Iterator[Prediction]]:
+        """For the last `count` positions, of which the final one follows `answer`.
+
+        Each is worked out only when it is asked for, as those after a rejected draft never are.
+        """
+        logits = yield [context.extension(answer, count) for context in self._contexts]
+        return map(self._combine, *logits)
+
+    def _combine(self, logits: Logits, *references: Logits) -> Prediction:
+        prediction = Prediction.of(logits)
+        for mode, reference in zip(self._modes, references, strict=True):
+            reference = fit_vocabulary(reference, len(logits))
+            scores = mode.rescore(prediction.scores, reference)
+            prediction = prediction.then(mode.stage, scores).beside(mode.reference, reference)
+        return prediction

@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -34,6 +35,13 @@ def settled_length(before: int, now: int) -> int:
     return max(min(before, now) - REWIND_TOKENS, 0)
 
 
+class Text(NamedTuple):
+    """What comes before a position."""
+
+    tokens: Tokens  # of the prompt and the answer
+    answer: Tokens  # the end of `tokens`
+
+
 class GrowingText:
     """A prompt and its answer as one array, of which each call converts only the end."""
 
@@ -42,7 +50,7 @@ class GrowingText:
         self._prompt_length = len(prompt)
         self._answer_length = 0
 
-    def with_answer(self, answer: Sequence[int]) -> Tokens:
+    def with_answer(self, answer: Sequence[int]) -> Text:
         known, end = (
             settled_length(self._answer_length, len(answer)),
             self._prompt_length + len(answer),
@@ -51,4 +59,4 @@ class GrowingText:
             self._array = np.pad(self._array, (0, end))
         self._array[self._prompt_length + known : end] = answer[known:]
         self._answer_length = len(answer)
-        return self._array[:end]
+        return Text(self._array[:end], self._array[self._prompt_length : end])

@@ -1,37 +1,39 @@
-"""What each token leaves behind: where it came from, and what it was chosen over."""
+"""What each token leaves behind: where it came from, and what each stage did to its rivals."""
 
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Literal
 
 import numpy as np
+from numpy.typing import NDArray
 
 from decoding.protocol import Logits
-from decoding.sampling.filters import ranked
+from decoding.sampling.filters import Candidates, ranked
 from decoding.sampling.sampler import Distribution, Sampler
-from decoding.sampling.scoring import Prediction, log_normaliser
+from decoding.sampling.scoring import log_normaliser
 
 Origin = Literal["target", "draft", "correction", "bonus", "prefix"]
+Column = NDArray[np.float64]  # a number for each token of an explanation
 LOWEST_LOGPROB = -9999.0  # stands for minus infinity, which JSON lacks
-
-
-@dataclass(frozen=True)
-class Candidate:
-    """One token at one position, as each stage saw it."""
-
-    id: int
-    logprob: float
-    negative_logprob: float | None
-    guided_logprob: float | None
-    draft_logprob: float | None
-    final_probability: float
-    removed_by: str | None
+LEAST_TEMPERATURE = 1e-30  # that float32 can divide by
+NEGLIGIBLE = -80.0  # below this, `exp` gives subnormal floats, which are slow
 
 
 @dataclass(frozen=True)
 class Explanation:
-    chosen: Candidate
-    top: list[Candidate]  # the model's own likeliest
-    promoted: list[Candidate]  # not in `top`, but as high after guidance and penalties, or drafted
+    """One position as a table, with a row for each of `tokens`.
+
+    The chosen token comes first, then the model's `top_count` likeliest, and then any others that
+    later stages or the draft brought forward.
+    """
+
+    tokens: list[int]
+    top_count: int
+    stages: dict[str, Column]  # log-probabilities after each stage, in order
+    references: dict[str, Column]  # and in other contexts, such as the draft's
+    final_probability: Column
+    removed_by: list[str | None]
+    pushed_out_by: list[str | None]  # the earlier stage without which no filter would have cut it
     entropy: float
     runner_up: int | None
     margin: float | None  # how much the runner-up's score fell short
@@ -39,6 +41,8 @@ class Explanation:
 
 @dataclass(frozen=True)
 class TokenTrace:
+    """A token of the answer, and how it was settled."""
+
     id: int
     origin: Origin
     time: float
@@ -48,65 +52,99 @@ class TokenTrace:
     explanation: Explanation | None
 
 
-@dataclass(frozen=True)
-class Evidence:
-    """All that was known when a token was chosen."""
-
-    prediction: Prediction
-    distribution: Distribution
-    drafted: int | None = None
-    draft_scores: Logits | None = None
+def _column(logprobs: NDArray[np.floating]) -> Column:
+    column: Column = np.fmax(logprobs.astype(float), LOWEST_LOGPROB)
+    return column
 
 
-def _logprobs(logits: Logits | None, tokens: list[int]) -> list[float] | list[None]:
-    if logits is None:
-        return [None] * len(tokens)
-    values: list[float] = np.fmax(logits[tokens] - log_normaliser(logits), LOWEST_LOGPROB).tolist()
-    return values
+def _logprobs(scores: Logits, tokens: list[int]) -> Column:
+    return _column(scores[tokens] - log_normaliser(scores))
+
+
+def _tempered(scores: Logits, tokens: list[int], temperature: float) -> Column:
+    with np.errstate(over="ignore"):
+        shifted = (scores - scores.max()) / np.float32(max(temperature, LEAST_TEMPERATURE))
+    total = np.exp(np.maximum(shifted, NEGLIGIBLE)).sum()
+    return _column(shifted[tokens] - np.log(total))
+
+
+def _probabilities(candidates: Candidates, tokens: list[int]) -> Column:
+    """NaN for a token that has been cut."""
+    dense = np.full(len(candidates.scores), np.nan)
+    dense[candidates.tokens] = candidates.probabilities
+    return dense[tokens]
+
+
+def _entropy(logits: Logits) -> float:
+    shifted = np.maximum(logits - logits.max(), NEGLIGIBLE)
+    weights = np.exp(shifted)
+    total = weights.sum()
+    # einsum, as `dot` would wake numpy's BLAS threads, which then spin on the kernels' cores.
+    return float(np.log(total) - np.einsum("i,i", weights, shifted) / total)
 
 
 def _closest_rival(
-    token: int, distribution: Distribution, sampler: Sampler, index: int
+    token: int, candidates: Candidates, sampler: Sampler
 ) -> tuple[int | None, float | None]:
-    tokens, temperature = distribution.tokens, sampler.settings.temperature
+    tokens, temperature = candidates.tokens, sampler.temperature
     if temperature == 0:
-        tokens = ranked(distribution.scores, 2)
-        standing = distribution.scores[tokens].astype(float)
+        tokens = ranked(candidates.scores, 2)
+        standing = candidates.scores[tokens].astype(float)
     else:
-        standing = sampler.race(tokens, distribution.probabilities, index) * temperature
+        standing = sampler.race(tokens, candidates.probabilities, candidates.index) * temperature
     order = np.argsort(-standing, kind="stable")[:2]
     if len(order) < 2 or tokens[order[0]] != token or not np.isfinite(standing[order[1]]):
         return None, None
     return int(tokens[order[1]]), float(standing[order[0]] - standing[order[1]])
 
 
-def explain(
-    token: int, evidence: Evidence, sampler: Sampler, index: int, count: int
-) -> Explanation:
-    prediction, distribution = evidence.prediction, evidence.distribution
-    runner_up, margin = _closest_rival(token, distribution, sampler, index)
-    top: list[int] = ranked(prediction.logits, count).tolist()
-    others = [*ranked(distribution.scores, count).tolist(), runner_up, evidence.drafted]
-    promoted = [t for t in dict.fromkeys(others) if t is not None and t not in top]
-    tokens = [token, *top, *promoted]
+def _pushed_out_by(
+    distribution: Distribution, sampler: Sampler, tokens: list[int], is_cut: list[bool]
+) -> list[str | None]:
+    """Runs the filters again on the scores from before each stage. The last stage before which a
+    token would have survived them is the one that pushed it out."""
+    culprits: list[str | None] = [None] * len(tokens)
+    for (_, before), (name, _) in pairwise(distribution.prediction.stages):
+        _, survivors = sampler.filter(before, distribution.final.index)[-1]
+        for row in np.flatnonzero(~np.isnan(_probabilities(survivors, tokens)) & is_cut):
+            culprits[row] = name
+    return culprits
 
-    shifted = np.maximum(prediction.logits - prediction.logits[top[0]], LOWEST_LOGPROB)
-    weights = np.exp(shifted)
-    total = weights.sum()
-    is_guided = prediction.negative_logits is not None
-    columns = zip(
-        tokens,
-        (shifted[tokens] - np.log(total)).tolist(),
-        _logprobs(prediction.negative_logits, tokens),
-        _logprobs(prediction.scores if is_guided else None, tokens),
-        _logprobs(evidence.draft_scores, tokens),
-        map(distribution.probability, tokens),
-        map(distribution.removed_by, tokens),
-        strict=True,
-    )
-    chosen, *candidates = (Candidate(*values) for values in columns)
-    # einsum, as `dot` would wake numpy's BLAS threads, which then spin on the kernels' cores.
-    entropy = float(np.log(total) - np.einsum("i,i", weights, shifted) / total)
+
+def explain(
+    token: int, distribution: Distribution, sampler: Sampler, count: int, drafted: int | None
+) -> Explanation:
+    prediction, final = distribution.prediction, distribution.final
+    _, logits = prediction.stages[0]
+    runner_up, margin = _closest_rival(token, final, sampler)
+    top: list[int] = ranked(logits, count).tolist()
+    others = dict.fromkeys([*ranked(final.scores, count).tolist(), runner_up, drafted])
+    tokens = [token, *top, *(other for other in others if other is not None and other not in top)]
+
+    stages = {name: _logprobs(scores, tokens) for name, scores in prediction.stages}
+    is_gone = {name: scores[tokens] == -np.inf for name, scores in prediction.stages}
+    if sampler.temperature not in (0, 1):
+        stages["temperature"] = _tempered(final.scores, tokens, sampler.temperature)
+    for name, candidates in distribution.filtered:
+        probabilities = _probabilities(candidates, tokens)
+        is_gone[name] = np.isnan(probabilities)
+        if name != "temperature":
+            with np.errstate(divide="ignore"):
+                stages[name] = _column(np.log(probabilities))
+    removed_by = [
+        next((name for name, gone in is_gone.items() if gone[row]), None) if is_out else None
+        for row, is_out in enumerate(~(probabilities > 0))
+    ]
+    filters = [name for name, _ in distribution.filtered]
     return Explanation(
-        chosen, candidates[: len(top)], candidates[len(top) :], entropy, runner_up, margin
+        tokens,
+        len(top),
+        stages,
+        {name: _logprobs(scores, tokens) for name, scores in prediction.references.items()},
+        np.nan_to_num(probabilities),
+        removed_by,
+        _pushed_out_by(distribution, sampler, tokens, [name in filters for name in removed_by]),
+        _entropy(logits),
+        runner_up,
+        margin,
     )

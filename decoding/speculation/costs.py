@@ -14,7 +14,7 @@ FORGET_AFTER = 200  # checks; a length or a draft that once looked slow then get
 
 
 class Costs:
-    """For passes with about so many `contexts`, as if each drafted the same length.
+    """The measured times of passes with about so many `contexts`, by their mean draft length.
 
     Times are kept relative to a pace that follows the machine's load and the context's length, so
     that lengths measured at different moments stay comparable.
@@ -91,7 +91,7 @@ class Costs:
 
 
 class CostsByLoad(dict[int, Costs]):
-    """A draft that pays alone may not pay in a full batch, whose passes have no rows to spare."""
+    """`Costs` for each size of batch. A draft that pays alone may not pay in a full batch."""
 
     def at(self, contexts: int) -> Costs:
         load = 1 << max(contexts.bit_length() - 1, 0)

@@ -23,35 +23,35 @@ class DraftLength:
         """Asked after each draft step, about its token, which is the last of `draft`."""
         return True
 
-    def end_round(self, draft: Sequence[Proposal], kept: int) -> None:
-        """The target has kept the first `kept` tokens."""
+    def end_round(self, draft: Sequence[Proposal], accepted: int) -> None:
+        """The target has accepted the first `accepted` tokens."""
 
 
 class HeuristicLength(DraftLength):
-    """Two longer after a draft that was kept whole, else one shorter."""
+    """Two longer after a draft that was accepted whole, else one shorter."""
 
     def __init__(self) -> None:
         super().__init__(4)
 
-    def end_round(self, draft: Sequence[Proposal], kept: int) -> None:
+    def end_round(self, draft: Sequence[Proposal], accepted: int) -> None:
         if draft:
-            change = 2 if kept == len(draft) else -1
+            change = 2 if accepted == len(draft) else -1
             self._length = min(max(self._length + change, 1), LONGEST_DRAFT)
 
 
 class Acceptance:
-    """A drafted token's chance of being kept, learnt from this answer's recent verdicts."""
+    """A drafted token's chance of being accepted, learnt from this answer's recent verdicts."""
 
     MEMORY = 0.95
     LEARNING_RATE = 0.12
 
     def __init__(self) -> None:
-        self._kept, self._judged = 2.0, 3.0
+        self._accepted, self._judged = 2.0, 3.0
         self._log_odds_shift = 0.35  # drafts are right more often than they believe
 
     @property
     def of_any(self) -> float:
-        return self._kept / self._judged
+        return self._accepted / self._judged
 
     def of(self, proposal: Proposal) -> float:
         confidence = min(max(proposal.confidence, 0.01), 0.99)
@@ -61,9 +61,9 @@ class Acceptance:
     def of_all(self, draft: Sequence[Proposal]) -> float:
         return math.prod(map(self.of, draft))
 
-    def learn(self, proposal: Proposal, was_kept: bool) -> None:
-        self._log_odds_shift += self.LEARNING_RATE * (was_kept - self.of(proposal))
-        self._kept = self._kept * self.MEMORY + was_kept
+    def learn(self, proposal: Proposal, was_accepted: bool) -> None:
+        self._log_odds_shift += self.LEARNING_RATE * (was_accepted - self.of(proposal))
+        self._accepted = self._accepted * self.MEMORY + was_accepted
         self._judged = self._judged * self.MEMORY + 1
 
 
@@ -85,11 +85,11 @@ class CostLength(DraftLength):
         self._acceptance = Acceptance()
         self._steps = 0
         self._recent_tokens = self._recent_seconds = 0.0
-        self._idle_rounds = 0
+        self._rounds_without_draft = 0
         self._probe_after = self.FIRST_PROBE
 
     def _is_probing(self, drafted: int) -> bool:
-        return drafted == 0 and self._idle_rounds >= self._probe_after
+        return drafted == 0 and self._rounds_without_draft >= self._probe_after
 
     def _pays(self, chance: float, seconds: float) -> bool:
         plain_rate = 1 / self._costs.check(0)
@@ -114,17 +114,17 @@ class CostLength(DraftLength):
             chance, self._costs.widening(len(draft))
         )
 
-    def end_round(self, draft: Sequence[Proposal], kept: int) -> None:
+    def end_round(self, draft: Sequence[Proposal], accepted: int) -> None:
         if not self._costs.is_known:
             return
         seconds = self._costs.check(len(draft)) + self._steps * self._costs.draft_step
-        self._recent_tokens = self._recent_tokens * self.MEMORY + kept + 1
+        self._recent_tokens = self._recent_tokens * self.MEMORY + accepted + 1
         self._recent_seconds = self._recent_seconds * self.MEMORY + seconds
-        for place, proposal in enumerate(draft[: kept + 1]):
-            self._acceptance.learn(proposal, was_kept=place < kept)
-        if kept:
+        for place, proposal in enumerate(draft[: accepted + 1]):
+            self._acceptance.learn(proposal, was_accepted=place < accepted)
+        if accepted:
             self._probe_after = 1
         elif self._is_probing(0) and draft:
             self._probe_after = min(max(2 * self._probe_after, self.FIRST_PROBE), self.LAST_PROBE)
-        self._idle_rounds = 0 if draft else self._idle_rounds + 1
+        self._rounds_without_draft = 0 if draft else self._rounds_without_draft + 1
         self._steps = 0

@@ -7,8 +7,9 @@ from typing import Protocol
 import numpy as np
 
 from decoding.protocol import Logits
-from decoding.sampling.sampler import Distribution, Sampler
-from decoding.sampling.scoring import Scorer, Steps, log_normaliser
+from decoding.sampling.filters import Candidates
+from decoding.sampling.sampler import Sampler
+from decoding.sampling.scoring import Prediction, Scorer, Steps, fit_vocabulary, log_normaliser
 from decoding.sampling.tokens import GrowingText, followers
 
 LONGEST_MATCH = 16
@@ -16,17 +17,21 @@ LONGEST_MATCH = 16
 
 @dataclass(frozen=True)
 class Proposal:
+    """A drafted token."""
+
     token: int
-    confidence: float  # a first guess at its chance of being kept
-    distribution: Distribution | None = None  # what it was drawn from; None for a copy
+    confidence: float  # a first guess at its chance of being accepted
+    candidates: Candidates | None = None  # what it was drawn from; None for a copy
     scores: Logits | None = None
 
     @property
     def is_copied(self) -> bool:
-        return self.distribution is None
+        return self.candidates is None
 
 
 class Drafter(Protocol):
+    """A source of guesses."""
+
     def prepare(self, answer: Sequence[int]) -> Steps[None]:
         """Read the prompt."""
 
@@ -37,28 +42,28 @@ class Drafter(Protocol):
 class ModelDrafter:
     """Samples a draft model with the target's settings and noise."""
 
-    def __init__(self, draft: Scorer, sampler: Sampler, vocab_size: int, reach: int) -> None:
-        """`vocab_size` is the target's; `reach` is the longest answer that the draft can read."""
+    def __init__(
+        self, draft: Scorer, sampler: Sampler, vocab_size: int, longest_answer: int
+    ) -> None:
+        """`vocab_size` is the target's. Past `longest_answer`, the draft's context is full."""
         self._draft = draft
         self._sampler = sampler
         self._vocab_size = vocab_size
-        self._reach = reach
+        self._longest_answer = longest_answer
 
     def prepare(self, answer: Sequence[int]) -> Steps[None]:
-        if len(answer) <= self._reach:
+        if len(answer) <= self._longest_answer:
             yield from self._draft.predict(answer)
 
     def propose(self, answer: Sequence[int]) -> Steps[Proposal | None]:
-        if len(answer) > self._reach:
+        if len(answer) > self._longest_answer:
             return None
         (prediction,) = yield from self._draft.predict(answer)
-        scores = prediction.scores[: self._vocab_size]
-        if missing := self._vocab_size - len(scores):
-            scores = np.pad(scores, (0, missing), constant_values=-np.inf)
-        distribution = self._sampler.distribution(scores, answer)
-        token = self._sampler.sample(distribution, len(answer))
-        confidence = np.exp(distribution.scores[token] - log_normaliser(distribution.scores))
-        return Proposal(token, float(confidence), distribution, scores)
+        scores = fit_vocabulary(prediction.scores, self._vocab_size)
+        candidates = self._sampler.distribution(Prediction.of(scores), answer, is_guess=True).final
+        token = self._sampler.sample(candidates)
+        confidence = np.exp(candidates.scores[token] - log_normaliser(candidates.scores))
+        return Proposal(token, float(confidence), candidates, scores)
 
 
 class LookupDrafter:
@@ -72,7 +77,8 @@ class LookupDrafter:
 
     def propose(self, answer: Sequence[int]) -> Steps[Proposal | None]:
         yield from ()
-        if not (matches := list(followers(self._text.with_answer(answer), LONGEST_MATCH))):
+        text = self._text.with_answer(answer).tokens
+        if not (matches := list(followers(text, LONGEST_MATCH))):
             return None
         matched, tokens = matches[-1]
         # As measured on chat answers: even a long match often ends at its next token.

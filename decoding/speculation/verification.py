@@ -5,25 +5,26 @@ from collections.abc import Callable
 import numpy as np
 
 from decoding.sampling import noise
-from decoding.sampling.sampler import Distribution, Sampler
+from decoding.sampling.filters import Candidates
+from decoding.sampling.sampler import Sampler
 from decoding.speculation.drafters import Proposal
 
-Verify = Callable[[Proposal, Distribution, Sampler, int], int]
+Verify = Callable[[Proposal, Candidates, Sampler], int]
 
 
-def coupled(proposal: Proposal, target: Distribution, sampler: Sampler, index: int) -> int:
+def coupled(proposal: Proposal, target: Candidates, sampler: Sampler) -> int:
     """Daliri et al. 2024: the target samples as if there were no draft, so the text is the same."""
-    return sampler.sample(target, index)
+    return sampler.sample(target)
 
 
-def rejection(proposal: Proposal, target: Distribution, sampler: Sampler, index: int) -> int:
+def rejection(proposal: Proposal, target: Candidates, sampler: Sampler) -> int:
     """Leviathan et al., Chen et al. 2023: keep with chance p/q, or else draw from max(0, p - q)."""
     draft = np.zeros(len(target.scores))
-    if proposal.distribution is None:
+    if proposal.candidates is None:
         draft[proposal.token] = 1
     else:
-        draft[proposal.distribution.tokens] = proposal.distribution.probabilities
-    seed = sampler.settings.seed
+        draft[proposal.candidates.tokens] = proposal.candidates.probabilities
+    seed, index = sampler.seed, target.index
     (draw,) = noise.uniform(seed, index, np.array([proposal.token]), noise.Purpose.ACCEPT)
     if draw * draft[proposal.token] < target.probability(proposal.token):
         return proposal.token

@@ -1,0 +1,55 @@
+"""What the next pass holds: one runner, and pieces of the extensions that wait for it."""
+
+from collections.abc import Sequence
+from weakref import WeakKeyDictionary
+
+from decoding.engine.job import Job, PendingExtension
+from decoding.protocol import Extension, Runner
+from decoding.speculation.draft_length import LONGEST_DRAFT
+
+Piece = tuple[Job, PendingExtension, Extension]
+PROMPT_PART = 8  # prompts get one part in this many of a pass, while another caller is decoding
+
+
+def _is_prompt(pending: PendingExtension) -> bool:
+    return pending.remaining > LONGEST_DRAFT + 1
+
+
+class Batcher:
+    """Gives the runners their passes in turn, so that no model's work holds up another's."""
+
+    def __init__(self) -> None:
+        self.passes = 0
+        self._last_pass: WeakKeyDictionary[Runner, int] = WeakKeyDictionary()
+
+    def next_pass(self, running: Sequence[Job]) -> list[Piece]:
+        waiting = [
+            (job, pending)
+            for job in running
+            for pending in job.pending
+            if pending.remaining and not pending.needs_prefix
+        ]
+        if not waiting:
+            return []
+        decoding = [(job, pending) for job, pending in waiting if not _is_prompt(pending)]
+        # Draft steps go first, so that the target's next pass can check every job's draft at once.
+        drafting = [(job, p) for job, p in decoding if p.context.runner is not job.target]
+        runner = min(
+            (pending.context.runner for _, pending in drafting or waiting),
+            key=lambda runner: self._last_pass.get(runner, 0),
+        )
+        self.passes += 1
+        if not drafting:
+            self._last_pass[runner] = self.passes
+        ready = [(job, p) for job, p in drafting or waiting if p.context.runner is runner]
+        decoding_callers = {job.caller for job, _ in decoding}
+        room, prompt_room, pieces = runner.pass_tokens, runner.pass_tokens // PROMPT_PART, []
+        for job, pending in sorted(ready, key=lambda pair: pair[1].remaining):
+            size = min(pending.remaining, room)
+            if _is_prompt(pending) and decoding_callers - {job.caller}:
+                size = min(size, prompt_room)
+                prompt_room -= size
+            if size:
+                pieces.append((job, pending, pending.piece(size)))
+                room -= size
+        return pieces
