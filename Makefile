@@ -11,11 +11,12 @@ run: .venv/has-app
 test: .venv/has-tools
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
 
-lint: .venv/has-tools
+lint: .venv/has-tools node_modules/has-tools
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
+	npm run --silent lint
 
 .venv/has-app: pyproject.toml requirements.txt constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: try make PYTHON=python3.12")'
@@ -27,4 +28,8 @@ lint: .venv/has-tools
 
 .venv/has-tools: .venv/has-app
 	$(INSTALL) -e '.[dev]'
+	touch $@
+
+node_modules/has-tools: package.json package-lock.json
+	npm ci --silent
 	touch $@

@@ -2,7 +2,7 @@
 
 import sys
 
-from decoding_lab.cli import run
+from decoding_lab.cli import main
 
 if __name__ == "__main__":
-    sys.exit(run(["serve", *sys.argv[1:]]))
+    main(["serve", *sys.argv[1:]])

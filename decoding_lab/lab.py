@@ -1,41 +1,48 @@
-"""The one door to the engine, for Python and for every front end."""
+"""The public face of a back end, for Python."""
 
-from __future__ import annotations
-
+import sys
 import threading
 import warnings
 from collections.abc import Generator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, Self
 
-from decoding_lab.backends.protocol import Backend, Prepared
-from decoding_lab.backends.streams import follow, last
+from decoding.protocol import LabError
+from decoding_lab.backends import Backend, last, open_lanes, open_stream, prepare
 from decoding_lab.records import Record
-from decoding_lab.settings.lanes import lane_requests, open_lanes
+from decoding_lab.settings.definitions import BASE
+from decoding_lab.settings.lanes import lane_requests
 from decoding_lab.settings.model_flags import ModelSettings
-from decoding_lab.settings.request import Request
 from decoding_lab.settings.validation import parse
 
-if TYPE_CHECKING:
-    from decoding_lab.backends.built_in.backend import BuiltIn
+CLOSED = "This Lab has been closed. Make a new one."
 
 
 class Lab:
-    """A loaded model, and its draft. Threads may share one, and their requests then share passes.
+    """Loaded models. Threads may share one, and their requests then share passes.
 
     A mistake raises `LabError` before any work starts. A failure midway gives a record whose
     `finish_reason` is `error`, with the text so far.
     """
 
     def __init__(self, **flags: Any) -> None:
-        """Takes the model flags, such as `base_model`, `draft_base_model` and `dtype`."""
+        """Takes the model flags, such as `base_model`, `extra_model` and `dtype`."""
         self._backend = prepare(parse(ModelSettings, flags)).load()
-        for warning in self._backend.warnings:
+        self._servers: list[Any] = []
+        self._is_closed = False
+        for warning in self._backend.describe().warnings:
             warnings.warn(warning, stacklevel=2)
 
     @property
     def model(self) -> dict[str, Any]:
         """The model flags as resolved, and the device."""
-        return dict(self._backend.description)
+        return dict(self._backend.describe().description)
+
+    @property
+    def tokenizer(self) -> Any:
+        """The base model's tokenizer."""
+        if (tokenizer := self._backend.describe().models[BASE].tokenizer) is None:
+            raise LabError("With vllm_url the tokenizer is the server's, and is not here.")
+        return tokenizer
 
     def generate(self, prompt: str | None = None, **settings: Any) -> Record:
         """Answer `prompt`, or `messages`, under the request settings."""
@@ -46,10 +53,10 @@ class Lab:
     ) -> Generator[Record, None, None]:
         """Yield the record as it grows; each `text` extends the one before.
 
-        The last has a `finish_reason`. Closing the stream, or setting `cancel`, stops the model.
+        The last has a `finish_reason`. A stream that is not read pauses. Closing it, or setting
+        `cancel`, stops the model.
         """
-        start = self._backend.plan(parse(Request, {"prompt": prompt, **settings}))
-        return follow(self._backend, start, cancel)
+        return open_stream(self._open_backend(), {"prompt": prompt, **settings}, cancel)
 
     def compare(
         self, prompt: str | None = None, lanes: Sequence[Mapping[str, Any]] = (), **settings: Any
@@ -59,36 +66,39 @@ class Lab:
         Lanes share a seed, and run one at a time so that their timings compare.
         """
         requests = lane_requests({"prompt": prompt, **settings}, lanes)
-        return [last(stream) for stream in open_lanes(self._backend, requests)]
+        return [last(stream) for stream in open_lanes(self._open_backend(), requests)]
 
+    def serve(self, *, block: bool = True, **flags: Any) -> str:
+        """Serve the page and the API over these models, until Ctrl-C or `close`.
 
-def prepare(flags: ModelSettings) -> Prepared:
-    # torch and transformers take seconds to import, which `--help` and a typo should not wait for.
-    if flags.vllm_url:
-        from decoding_lab.backends.remote import Remote
+        `flags` are those of `decoding-lab serve`, without the model flags. With `block=False`
+        this returns at once. The result is the page's address.
+        """
+        from decoding_lab.server.launch import Server, read_flags  # Gradio is slow to import
 
-        return Remote(flags)
-    if flags.use_vllm:
-        from decoding_lab.backends.vllm_engine import Vllm
+        server = Server(self._open_backend().fork(), *read_flags(flags))
+        self._servers.append(server)
+        for warning in server.warnings:
+            warnings.warn(warning, stacklevel=2)
+        if block:
+            print(f"Serving on {server.addresses}", file=sys.stderr, flush=True)
+            server.wait()
+        return server.url
 
-        return Vllm(flags)
-    from decoding_lab.backends.built_in.setup import Setup
+    def close(self) -> None:
+        """End all running answers, stop serving, and free the models."""
+        self._is_closed = True
+        while self._servers:
+            self._servers.pop().close()
+        self._backend.close(CLOSED)
 
-    return Setup(flags)
+    def __enter__(self) -> Self:
+        return self
 
+    def __exit__(self, *error: object) -> None:
+        self.close()
 
-def load_lab(setup: Prepared) -> Lab:
-    """For front ends, which check their requests against `setup` before the weights load."""
-    lab = Lab.__new__(Lab)
-    lab._backend = setup.load()
-    return lab
-
-
-def backend_of(lab: Lab) -> Backend:
-    return lab._backend
-
-
-def built_in(lab: Lab) -> BuiltIn:
-    """For front ends that report on the built-in engine's own models."""
-    assert lab._backend.setup.flags.is_built_in
-    return cast("BuiltIn", lab._backend)
+    def _open_backend(self) -> Backend:
+        if self._is_closed:
+            raise LabError(CLOSED)
+        return self._backend

@@ -9,6 +9,8 @@ RECORD_FORMAT = 1
 
 
 class Message(TypedDict):
+    """A turn of a conversation."""
+
     role: Literal["system", "user", "assistant"]
     content: Annotated[str, StringConstraints(min_length=0)]  # so that it must be valid Unicode
     name: NotRequired[Annotated[str, StringConstraints(max_length=1000)]]  # for the chat template
@@ -16,7 +18,7 @@ class Message(TypedDict):
 
 
 class Candidate(TypedDict):
-    """A token at one position. Log-probabilities are before penalties and temperature."""
+    """A token at one position. Each `logprob` field repeats a stage or a reference."""
 
     id: int
     text: str
@@ -26,6 +28,10 @@ class Candidate(TypedDict):
     draft_logprob: float | None
     final_probability: float
     removed_by: str | None
+    pushed_out_by: NotRequired[str]  # the stage without which no filter would have removed it
+    # Records of the first release lack these two.
+    stages: NotRequired[dict[str, float]]  # its log-probability after each active stage, in order
+    references: NotRequired[dict[str, float]]  # and in other contexts, such as the draft's
     bytes: NotRequired[list[int]]  # if it holds only part of a character
 
 
@@ -46,11 +52,15 @@ class Token(Candidate):
 
 
 class DraftedToken(TypedDict):
+    """A guess that was rejected."""
+
     id: int
     text: str
 
 
 class Stats(TypedDict):
+    """The counts and times of an answer."""
+
     prompt_tokens: int
     cached_prompt_tokens: int
     new_tokens: int

@@ -17,9 +17,8 @@ from transformers.models.auto.configuration_auto import CONFIG_MAPPING
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from decoding_lab import Lab, LabError
-from decoding_lab.lab import built_in
 from models.loading.quiet import silence_libraries
-from tests.oracles import reference_logits
+from tests.oracles import backend_of, reference_logits
 from tests.passes import run_together
 from tests.shrinking import shrunken_config, shrunken_model
 from tests.tiny import make_tokenizer
@@ -93,7 +92,7 @@ def outcome(architecture, folder):
         return "match, without speculation", ""
     assert_matches(record, reference, tokenizer)
     assert record["stats"]["drafted"]
-    is_uncached = any("no cache" in warning for warning in built_in(lab).warnings)
+    is_uncached = any("no cache" in warning for warning in backend_of(lab).describe().warnings)
     return "match, without a cache" if is_uncached else "match", ""
 
 

@@ -14,19 +14,19 @@ import psutil
 
 from decoding_lab import Lab
 from decoding_lab.backends.chat import fit_history
-from tests.oracles import engine_of
+from tests.oracles import backend_of, scheduler_of
 
 TURNS, CHATS, TOKENS, STRETCH = 20, 3, 20_000, 500
 
 
 def play(lab, questions):
     """Each turn's stats. Its first token is timed from the question, tokenizing included."""
-    engine_of(lab).forget()
+    scheduler_of(lab).clear_prefix_cache()
     messages = []
     for question in questions:
         messages.append({"role": "user", "content": question})
         started = time.perf_counter()
-        request = fit_history(lab, messages, {"max_new_tokens": 64, "seed": 0}).request
+        request = fit_history(backend_of(lab), messages, {"max_new_tokens": 64, "seed": 0}).request
         states = [(time.perf_counter(), record) for record in lab.stream(**request)]
         messages.append({"role": "assistant", "content": states[-1][1]["text"]})
         first = next(moment for moment, record in states if record["token_ids"])

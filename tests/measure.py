@@ -8,16 +8,15 @@ from statistics import median
 import numpy as np
 from scipy.special import log_softmax
 
-from decoding.protocol import Extension, Variant
+from decoding.protocol import ContextOptions, Extension
 from decoding_lab import Lab
-from decoding_lab.lab import built_in
-from tests.oracles import our_logits, runner_of
+from tests.oracles import backend_of, our_logits, runner_of
 
 TOKENS = 480
 
 
 def pass_milliseconds(runner, widths):
-    context, times = runner.open(200, Variant()), {width: [] for width in widths}
+    context, times = runner.open(200, ContextOptions()), {width: [] for width in widths}
     runner.run([Extension(context, [100] * 100, 1)])
     for width in widths * 7:
         started = time.perf_counter()
@@ -47,15 +46,12 @@ def main(text):
     exact = None
     for flags in ({"dtype": "bfloat16"}, {"dtype": "int8"}, {"cache_8bit": True}):
         lab = Lab(draft_base_model=None, **flags)
-        backend = built_in(lab)
-        setup = backend.setup
-        tokens = setup.target.tokenizer.encode(text[: 20 * TOKENS])[:TOKENS]
+        tokens = lab.tokenizer.encode(text[: 20 * TOKENS])[:TOKENS]
         logprobs = log_softmax(our_logits(lab, tokens, [TOKENS // 2] * 2), axis=-1)
         exact = logprobs if exact is None else exact
         divergence = (np.exp(exact) * (exact - logprobs)).sum(axis=-1).mean()
-        print(
-            flags, f"mean KL {divergence:.5f}, {backend.target.kv_token_bytes} bytes of KV a token"
-        )
+        size = backend_of(lab).describe().kv_token_bytes
+        print(flags, f"mean KL {divergence:.5f}, {size} bytes of KV a token")
         if "dtype" in flags:
             print("  ms a pass:", pass_milliseconds(runner_of(lab), [1, 2, 4, 5, 6, 8, 12]))
             plain, traced = (share_outside_passes(lab, top_logprobs=count) for count in (0, 6))

@@ -4,8 +4,7 @@ import numpy as np
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from decoding.protocol import Extension, Variant
-from decoding_lab.lab import built_in
+from decoding.protocol import ContextOptions, Extension
 
 
 def load_reference(folder, **options):
@@ -37,18 +36,27 @@ def reference_greedy(model, tokens, count, **options):
     return output[0, len(tokens) :].tolist()
 
 
-def runner_of(lab):
-    return built_in(lab).target.runner
+def backend_of(lab):
+    """Of a `Lab`, or the back end itself."""
+    return getattr(lab, "_backend", lab)
 
 
-def engine_of(lab):
-    return built_in(lab).engine
+def checkpoint_of(lab, name="base"):
+    return backend_of(lab).setup.models[name].checkpoint
+
+
+def runner_of(lab, name="base"):
+    return backend_of(lab).weights[name].runner
+
+
+def scheduler_of(lab):
+    return backend_of(lab).scheduler
 
 
 def our_logits(lab, tokens, widths=None, lora_scale=1.0, alpha=1.0):
     """Logits for every position, from passes of the given widths."""
     runner = runner_of(lab)
-    context, parts = runner.open(len(tokens), Variant(lora_scale, alpha)), []
+    context, parts = runner.open(len(tokens), ContextOptions(lora_scale, alpha)), []
     for width in widths or [len(tokens)]:
         piece = tokens[len(context.tokens) :][:width]
         parts += runner.run([Extension(context, piece, len(piece))])

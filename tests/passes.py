@@ -6,9 +6,9 @@ from decoding_lab.backends.streams import last
 from tests.oracles import runner_of
 
 
-def watch_passes(lab, monkeypatch, check=lambda extensions: None):
-    """Returns a list that grows by the extensions of each pass of the target."""
-    runner, passes = runner_of(lab), []
+def watch_passes(lab, monkeypatch, check=lambda extensions: None, model="base"):
+    """Returns a list that grows by the extensions of each pass of that model."""
+    runner, passes = runner_of(lab, model), []
     run = runner.run
 
     def watched(extensions):

@@ -5,6 +5,7 @@ from itertools import groupby
 from pathlib import Path
 
 from decoding_lab.bulk.source import Source
+from decoding_lab.server.access import ServerFlags
 from decoding_lab.settings.definitions import Settings, group_of
 from decoding_lab.settings.model_flags import ModelSettings
 
@@ -23,6 +24,19 @@ These are flags, keys of a lane, columns of a data file, fields of an HTTP call,
 OpenAI's shape.
 """
 BOUNDS = {"minimum": "≥", "exclusiveMinimum": ">", "maximum": "≤", "exclusiveMaximum": "<"}
+FACTS = {
+    "ends_with_assistant": "the last message is the assistant's",
+    "has_adapter": "the model has an adapter",
+    "has_draft": "the model has a draft",
+    "draft_has_adapter": "the draft has an adapter",
+    "uses_cuda": "a CUDA GPU is in use",
+}
+TESTS = {"is_on": "is on", "is_not": "is not {}", "is_at_most": "is {} or less"}
+
+
+def _condition(need):
+    subject = need["subject"]
+    return FACTS.get(subject) or f"`{subject}` {TESTS[need['test']].format(need['value'])}"
 
 
 def _table(group, names):
@@ -33,7 +47,9 @@ def _table(group, names):
         bounds = [f"{sign} {schema[key]:,}" for key, sign in BOUNDS.items() if key in schema]
         default = "" if field["default"] is None else f"`{json.dumps(field['default'])}`"
         values = ", ".join(schema.get("enum", bounds))
-        lines.append(f"| `{name}` | {default} | {values} | {field['description']} |\n")
+        needs = " and ".join(map(_condition, field.get("needs", ())))
+        meaning = field["description"] + (f" It applies only if {needs}." if needs else "")
+        lines.append(f"| `{name}` | {default} | {values} | {meaning} |\n")
     return "\n| Name | Default | Values | Meaning |\n|---|---|---|---|\n" + "".join(lines)
 
 
@@ -45,6 +61,8 @@ def reference():
             *(f"\n### {title}\n{_table(Settings, names)}" for title, names in groups),
             "\n## Model flags\n\nAlso keywords of `Lab`. They are fixed while a model is loaded.\n",
             _table(ModelSettings, ModelSettings.model_fields),
+            "\n## Server flags\n\nFor `serve` and `Lab.serve`; see [hosting](hosting.md).\n",
+            _table(ServerFlags, ServerFlags.model_fields),
             "\n## Flags for many prompts\n\nFor `generate`; see [bulk runs](bulk.md).\n",
             _table(Source, Source.model_fields),
         ]

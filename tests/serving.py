@@ -4,17 +4,17 @@ import os
 import socket
 import time
 from contextlib import contextmanager
-from types import SimpleNamespace
+from unittest.mock import patch
 
 import pytest
 
-from decoding_lab import Lab
-from decoding_lab.server.access import Access
-from decoding_lab.server.host import Host
-from decoding_lab.server.launch import Address, launch
+from decoding_lab.backends import prepare
+from decoding_lab.server.access import ServerFlags
+from decoding_lab.server.launch import Server
+from decoding_lab.settings.model_flags import ModelSettings
+from decoding_lab.settings.validation import parse
 
 os.environ["GRADIO_ANALYTICS_ENABLED"] = "False"
-PRIVATE = Access(is_public=False)
 
 
 def free_port():
@@ -37,17 +37,20 @@ def wait_until(condition, seconds=30):
 
 
 @contextmanager
-def serve(flags, access=PRIVATE):
+def serve(flags, is_public=False, **options):
+    """Always on loopback. With `is_public`, the server takes its visitors for strangers."""
     exact = {} if "vllm_url" in flags else {"dtype": "float32", "only_cpu": True}
-    host = Host(Lab(**exact, **flags), {})
-    page = launch(host, Address("127.0.0.1", free_port(), share=False), access)
+    backend = prepare(parse(ModelSettings, exact | flags)).load()
+    with patch.object(ServerFlags, "is_public", is_public):
+        server = Server(backend, ServerFlags(port=free_port(), **options), {})
+    del backend
     try:
-        yield SimpleNamespace(host=host, url=page.local_url)
+        yield server
     finally:
-        host.close()
-        page.close(verbose=False)
+        server.close()
 
 
-def lab_of(server):
-    with server.host.borrow() as lab:
-        return lab
+def served(server):
+    """The back end that serves now."""
+    with server.host.borrow() as backend:
+        return backend

@@ -5,7 +5,7 @@ from peft.helpers import rescale_adapter_scale
 from safetensors.torch import load_file, save_file
 from transformers import BitsAndBytesConfig
 
-from decoding.protocol import Extension, Variant
+from decoding.protocol import ContextOptions, Extension
 from decoding_lab import Lab, LabError
 from tests.conftest import SPECULATIVE
 from tests.oracles import load_reference, our_logits, reference_logits, runner_of
@@ -36,7 +36,7 @@ def test_scales_that_share_a_pass_match_peft(tmp_path, architecture, targets, ei
     reference = PeftModel.from_pretrained(load_reference(base), adapter)
     runner, scales = runner_of(load(base, adapter)), (1.0, 0.0, 0.5)
     results = runner.run(
-        [Extension(runner.open(20, Variant(scale)), TOKENS, 3) for scale in scales]
+        [Extension(runner.open(20, ContextOptions(scale)), TOKENS, 3) for scale in scales]
     )
     for scale, logits in zip(scales, results, strict=True):
         with rescale_adapter_scale(reference, scale):

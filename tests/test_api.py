@@ -14,14 +14,13 @@ from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from decoding_lab import Lab
-from decoding_lab.server.access import Access
 from decoding_lab.server.api import completions, fields
 from decoding_lab.settings.request import Request
 from tests.conftest import MODES
 from tests.load import run_load
-from tests.oracles import engine_of
+from tests.oracles import scheduler_of
 from tests.passes import slow_down, watch_passes
-from tests.serving import lab_of, serve, wait_until
+from tests.serving import serve, served, wait_until
 from tests.tiny import LETTERS, spell
 
 MESSAGES = [{"role": "user", "content": "Why?"}]
@@ -96,7 +95,7 @@ def test_completions_are_raw_and_take_n_and_several_prompts(client, lab, base):
         shown = logprobs[:-1] if choice.finish_reason == "stop" else logprobs
         assert choice.logprobs.token_logprobs == pytest.approx(shown, abs=1e-4)
     assert (len(set(texts)), reply.choices[0].seed, reply.usage.prompt_tokens) == (4, 3, 8)
-    assert (reply.model, "one model" in reply.warnings[0]) == (base, True)
+    assert (reply.model, "model is none of" in reply.warnings[0]) == (base, True)
     streamed = [""] * 4
     for chunk in client.completions.create(stream=True, **asked):
         streamed[chunk.choices[0].index] += chunk.choices[0].text
@@ -179,7 +178,7 @@ def test_the_pages_routes_have_a_limit_too(server):
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_client_that_leaves_frees_its_job(server, monkeypatch, stream):
-    passes, address = slow_down(lab_of(server), monkeypatch), urlsplit(server.url)
+    passes, address = slow_down(served(server), monkeypatch), urlsplit(server.url)
     body = json.dumps(CHAT | {"stream": stream})
     head = f"POST /v1/chat/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}"
     with socket.create_connection((address.hostname, address.port)) as connection:
@@ -196,23 +195,23 @@ def test_a_client_that_leaves_frees_its_job(server, monkeypatch, stream):
 
 def test_a_client_that_stops_reading_frees_its_job(server, monkeypatch):
     monkeypatch.setattr(completions, "STALL_SECONDS", 0.2)
-    passes = slow_down(lab_of(server), monkeypatch, 0)
+    passes = slow_down(served(server), monkeypatch, 0)
     flood = CHAT | {"stream": True, "n": 16, "top_logprobs": 100}
     with httpx.stream("POST", f"{server.url}v1/chat/completions", json=flood):
-        wait_until(lambda: passes and not engine_of(lab_of(server)).cache_in_use)
+        wait_until(lambda: passes and not scheduler_of(served(server)).cache_in_use)
     assert len(passes) < 400
 
 
 def test_a_full_queue_answers_429_and_an_error_ends_one_call(server, client, monkeypatch):
     monkeypatch.setattr(completions, "MOST_ANSWERS", 3)
-    slow_down(lab_of(server), monkeypatch)
+    slow_down(served(server), monkeypatch)
     asked = {"model": "m", "messages": MESSAGES, "extra_body": {"ignore_eos": True}}
     with client.chat.completions.create(n=2, stream=True, **asked):
         with pytest.raises(openai.RateLimitError) as refusal:
             client.chat.completions.create(n=2, **asked)
         assert refusal.value.response.headers["Retry-After"] == "2"
     monkeypatch.undo()
-    slow_down(lab_of(server), monkeypatch, 0, fail_after=3)
+    slow_down(served(server), monkeypatch, 0, fail_after=3)
     with pytest.raises(openai.APIError, match="no room"):
         list(client.chat.completions.create(stream=True, **asked))
     with pytest.raises(openai.InternalServerError, match="no room"):
@@ -225,9 +224,7 @@ def test_a_full_queue_answers_429_and_an_error_ends_one_call(server, client, mon
 
 @pytest.mark.parametrize("api_key", [None, "k"])
 def test_a_login_cannot_be_bypassed(base, api_key):
-    with serve(
-        {"base_model": base}, Access(True, logins=[("ada", "secret")], api_key=api_key)
-    ) as server:
+    with serve({"base_model": base}, is_public=True, auth="ada:secret", api_key=api_key) as server:
         for key, status in (("wrong", 401), ("secret", 401), ("k", 200 if api_key else 401)):
             headers = {"Authorization": f"Bearer {key}"}
             assert httpx.get(f"{server.url}v1/models", headers=headers).status_code == status
@@ -253,17 +250,17 @@ def test_gradio_client_compares(server, lab):
 
 
 def test_a_caller_that_leaves_a_comparison_frees_its_job(server, monkeypatch):
-    passes, route = slow_down(lab_of(server), monkeypatch), f"{server.url}gradio_api/call/compare"
+    passes, route = slow_down(served(server), monkeypatch), f"{server.url}gradio_api/call/compare"
     data = ["Why?", [{}, {}], {"max_new_tokens": 400, "ignore_eos": True}]
     event = httpx.post(route, json={"data": data}).json()["event_id"]
     with httpx.stream("GET", f"{route}/{event}"):
         wait_until(lambda: len(passes) > 2)
     wait_until(lambda: not server.host._borrowers.total())
-    assert len(passes) < 400 and engine_of(lab_of(server)).cache_in_use == 0
+    assert len(passes) < 400 and scheduler_of(served(server)).cache_in_use == 0
 
 
 def test_the_api_outlives_a_failure_between_passes(server, client, monkeypatch):
-    engine, failures = engine_of(lab_of(server)), [MemoryError()]
+    engine, failures = scheduler_of(served(server)), [MemoryError()]
     advance = engine.advance
 
     def fail_once():
@@ -274,7 +271,7 @@ def test_the_api_outlives_a_failure_between_passes(server, client, monkeypatch):
     monkeypatch.setattr(engine, "advance", fail_once)
     options = {"stream_options": {"include_usage": True}, "max_tokens": 2, "timeout": 20}
     reply = client.completions.create(
-        model=lab_of(server).model["base_model"], prompt="a", **options
+        model=served(server).describe().description["base_model"], prompt="a", **options
     )
     assert (reply.usage.completion_tokens > 0, failures) == (True, [])
     assert reply.warnings == ["stream_options.include_usage has no effect in this call."]
@@ -294,10 +291,10 @@ def test_one_server_can_be_anothers_back_end(server, lab):
 def test_a_shutdown_ends_calls_without_waiting_for_the_pass(base, monkeypatch):
     with serve({"base_model": base}) as server, ThreadPoolExecutor() as pool:
         release = threading.Event()
-        passes = watch_passes(lab_of(server), monkeypatch, lambda _: release.wait(60))
+        passes = watch_passes(served(server), monkeypatch, lambda _: release.wait(60))
         call = pool.submit(httpx.post, f"{server.url}v1/chat/completions", json=CHAT, timeout=20)
         wait_until(lambda: passes)
-        server.host.close()
+        server.host.abort()
         try:
             assert call.result().status_code == 503
         finally:
@@ -307,4 +304,4 @@ def test_a_shutdown_ends_calls_without_waiting_for_the_pass(base, monkeypatch):
 def test_a_small_load(server, lab):
     report = run_load(server.url, lab, clients=16, requests=120)
     assert report.keys() == {"equal", "refused", "cancelled"}, report
-    wait_until(lambda: engine_of(lab_of(server)).cache_in_use == 0)
+    wait_until(lambda: scheduler_of(served(server)).cache_in_use == 0)

@@ -8,10 +8,10 @@ import torch
 from huggingface_hub import errors
 
 from decoding_lab import Lab, LabError
-from decoding_lab.backends.built_in.setup import Setup
-from decoding_lab.lab import built_in
+from decoding_lab.backends.built_in.backend import BuiltIn
 from models.loading import hardware, hub
-from models.text.prompts import encode_text
+from models.text.tokenizer import encode_text
+from tests.oracles import checkpoint_of
 from tests.tiny import TEMPLATE, make_model, make_tokenizer, save_model
 
 USER = {"role": "user", "content": "Hi"}
@@ -64,7 +64,7 @@ def test_a_setting_without_effect_draws_a_warning(lab, settings):
 @pytest.mark.parametrize("template", [TEMPLATE, None], ids=["template", "inst"])
 def test_a_huge_prompt_is_refused_without_being_tokenized(tmp_path, template, monkeypatch):
     lab = Lab(base_model=save_model(tmp_path, tokenizer=make_tokenizer(template)))
-    tokenizer, read = built_in(lab).setup.target.tokenizer, []
+    tokenizer, read = checkpoint_of(lab).tokenizer, []
     encode = tokenizer.encode
     monkeypatch.setattr(
         tokenizer, "encode", lambda text, **o: read.append(text) or encode(text, **o)
@@ -106,7 +106,7 @@ def test_a_bad_lane_is_named_before_any_runs(lab):
     ],
 )
 def test_bad_flags_are_refused_before_any_weights_load(base, flags, message, monkeypatch):
-    monkeypatch.delattr(Setup, "load")
+    monkeypatch.delattr(BuiltIn, "load")
     with pytest.raises(LabError, match=message):
         Lab(**{"base_model": base, **flags})
 

@@ -19,8 +19,8 @@ from decoding_lab.bulk.questions import Questions
 from decoding_lab.bulk.rows import Row
 from decoding_lab.bulk.source import Source
 from decoding_lab.cli import run
-from decoding_lab.lab import backend_of
 from tests.conftest import MODES, SHORT
+from tests.oracles import backend_of
 from tests.serving import wait_until
 from tests.tiny import spell
 

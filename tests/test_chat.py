@@ -1,21 +1,23 @@
 import io
+import sys
 
 import pytest
 
 from decoding_lab import Lab
+from decoding_lab.backends import open_stream
 from decoding_lab.backends.chat import fit_history
 from decoding_lab.cli import run
-from decoding_lab.lab import backend_of
 from decoding_lab.settings.request import Request
 from tests.conftest import GUIDED
+from tests.oracles import backend_of
 
 
 def test_the_terminal_chat_keeps_and_changes_its_history(base, monkeypatch, capsys):
-    asked, stream = [], Lab.stream
+    asked = []
 
-    def watched(self, **request):
-        asked.append([message["content"] for message in request["messages"]][::2])
-        return stream(self, **request)
+    def watched(backend, request, stop):
+        asked.append([m["content"] for m in request["messages"] if m["role"] == "user"])
+        return open_stream(backend, request, stop)
 
     lines = [
         "/undo",
@@ -31,7 +33,7 @@ def test_the_terminal_chat_keeps_and_changes_its_history(base, monkeypatch, caps
         "/quit",
         "f",
     ]
-    monkeypatch.setattr(Lab, "stream", watched)
+    monkeypatch.setattr(sys.modules["decoding_lab.cli.chat"], "open_stream", watched)
     monkeypatch.setattr("sys.stdin", io.StringIO("\n".join(lines)))
     assert run(["chat", "--base_model", base, "--max_new_tokens", "4"]) == 1
     assert asked == [["a"], ["a", "b"], ["a", "b"], ["a", "c"], ["a", "/d"], ["e"]]
@@ -46,7 +48,7 @@ def test_history_goes_several_exchanges_at_a_time_and_leaves_room_for_the_answer
     history = [{"role": ("user", "assistant")[n % 2], "content": f"{n:8}"} for n in range(801)]
     cuts = set()
     for length in range(771, 802, 2):
-        turn = fit_history(lab, history[:length], settings)
+        turn = fit_history(backend_of(lab), history[:length], settings)
         assert turn.request["messages"] == history[turn.forgotten : length]
         assert lab.generate(**turn.request)["warnings"] == []
         twice_as_much = history[2 * turn.forgotten - length + 1 : length]
@@ -62,5 +64,5 @@ def test_a_long_past_is_not_counted_again(base, monkeypatch):
         type(backend_of(lab)), "measure", lambda *a: counted.append(measure(*a)) or counted[-1]
     )
     messages = [{"role": ("user", "assistant")[n % 2], "content": "x" * 17} for n in range(2001)]
-    assert fit_history(lab, messages, {}).forgotten == 2001 - 3  # of 20 tokens each
+    assert fit_history(backend_of(lab), messages, {}).forgotten == 2001 - 3  # of 20 tokens each
     assert max(tokens for tokens, _ in counted) < 1000

@@ -14,11 +14,18 @@ from transformers import AutoModelForImageTextToText, AutoTokenizer, BitsAndByte
 
 from decoding_lab import Lab, LabError
 from decoding_lab.cli import run
-from decoding_lab.lab import built_in
 from models.runners.plain import PlainRunner
 from tests import architectures
 from tests.conftest import SPECULATIVE
-from tests.oracles import load_reference, our_logits, reference_greedy, reference_logits, runner_of
+from tests.oracles import (
+    backend_of,
+    checkpoint_of,
+    load_reference,
+    our_logits,
+    reference_greedy,
+    reference_logits,
+    runner_of,
+)
 from tests.shrinking import shrunken_model
 from tests.tiny import END_OF_TURN, make_model, make_tokenizer, save_adapter, save_model
 from tests.tiny_gguf import save_gguf
@@ -186,7 +193,7 @@ def test_a_gguf_file_as_base_and_as_draft(tmp_path, base, lab):
     expected = lab.generate("Why?", **settings)["token_ids"]
     for ours in (load(path, draft_base_model=path), load(tmp_path, gguf_file="tiny.gguf")):
         assert ours.generate("Why?", **settings, **SPECULATIVE)["token_ids"] == expected
-        assert END_OF_TURN in built_in(ours).setup.target.end_tokens
+        assert END_OF_TURN in checkpoint_of(ours).end_tokens
     with pytest.raises(LabError, match="Choose one with gguf_file"):
         load(tmp_path)
     with pytest.raises(LabError, match="GGUF file to bitsandbytes"):
@@ -219,7 +226,7 @@ def test_code_that_comes_with_a_model_gets_a_cache(tmp_path, style, monkeypatch)
         expected.append(int(reference_logits(reference, expected)[-1].argmax()))
     assert lab.generate(prompt, **GREEDY, max_new_tokens=12)["token_ids"] == expected[-12:]
     is_cached = style != "broken"
-    assert (widths[-5:] == [1] * 5) == is_cached == (not built_in(lab).warnings)
+    assert (widths[-5:] == [1] * 5) == is_cached == (not backend_of(lab).describe().warnings)
     record = lab.generate(prompt, **GREEDY, **SPECULATIVE, max_new_tokens=12)
     assert record["token_ids"] == expected[-12:] and record["stats"]["drafted"]
 

@@ -6,10 +6,10 @@ import sys
 
 import pytest
 
-from decoding_lab.backends.built_in.setup import Setup
+from decoding_lab.backends.built_in.backend import BuiltIn
 from decoding_lab.cli import run
-from decoding_lab.cli.compare import parse_lane
 from decoding_lab.cli.terminal import inert
+from decoding_lab.settings.lanes import parse_lane
 from tests.conftest import SHORT
 
 
@@ -80,7 +80,7 @@ def test_a_lanes_values_may_hold_commas():
 def test_a_mistake_exits_2_with_one_line_before_weights_load(
     command, monkeypatch, arguments, message
 ):
-    monkeypatch.delattr(Setup, "load")
+    monkeypatch.delattr(BuiltIn, "load")
     status, output, errors = command(*arguments)
     assert (status, output, errors.count("\n")) == (2, "", 1)
     assert message in errors

@@ -9,8 +9,10 @@ from hypothesis import strategies as st
 from tokenizers import AddedToken
 
 from decoding_lab import Lab
+from decoding_lab.backends import last, open_stream
 from decoding_lab.results.reasoning import split
-from tests.serving import lab_of, serve
+from tests.oracles import checkpoint_of
+from tests.serving import serve, served
 from tests.tiny import LETTERS, make_tokenizer, save_model
 
 THINKING = (
@@ -41,7 +43,7 @@ def post(server, route="chat/completions", **body):
 
 
 def saying(server, text):
-    count = len(lab_of(server)._backend.setup.target.tokenizer.encode(text)) - 1
+    count = len(checkpoint_of(served(server)).tokenizer.encode(text)) - 1
     return {"prefix_text": text, "max_tokens": count}
 
 
@@ -118,7 +120,7 @@ def test_a_servers_thinking_is_kept(server):
     thinking = {"chat_template_kwargs": {"enable_thinking": True}, "logit_bias": LETTERS}
     settings = {"seed": 1, "max_new_tokens": 9, **thinking}
     record = Lab(vllm_url=server.url).generate("Why?", **settings)
-    expected = lab_of(server).generate("Why?", **settings)["text"]
+    expected = last(open_stream(served(server), {"prompt": "Why?", **settings}))["text"]
     assert (record["reasoning_content"], record["text"]) == (expected, "")
     with serve({"vllm_url": server.url}) as proxy:
         assert (

@@ -8,10 +8,12 @@ from statistics import mean
 import numpy as np
 import pytest
 
-from decoding.engine.decoder import Decoder
-from decoding.engine.scheduler import Limits
+from decoding.engine.admission import Limits
+from decoding.engine.decoder import make_job
+from decoding.engine.scheduler import Scheduler
 from decoding.engine.task import Speculation, Task
-from decoding.sampling.sampler import Sampling
+from decoding.engine.timing import PassTimer
+from decoding.sampling.scoring import ModelChoice
 
 SIZE = 500
 ONE_HOT = np.eye(SIZE, dtype=np.float32) * 7.5
@@ -20,7 +22,7 @@ ONE_HOT = np.eye(SIZE, dtype=np.float32) * 7.5
 @dataclass
 class Context:
     runner: object
-    variant: object
+    options: object
     tokens: list = field(default_factory=list)
 
     def rewind(self, length):
@@ -41,8 +43,8 @@ class Simulated:
     def __init__(self, clock, seconds, is_right):
         self.clock, self.seconds, self.is_right = clock, seconds, is_right
 
-    def open(self, capacity, variant):
-        return Context(self, variant)
+    def open(self, capacity, options):
+        return Context(self, options)
 
     def run(self, extensions):
         self.clock[0] += self.seconds(sum(len(extension.tokens) for extension in extensions))
@@ -51,7 +53,7 @@ class Simulated:
     def extend(self, extension):
         extension.context.tokens += extension.tokens
         end = len(extension.context.tokens)
-        places = range(end - extension.keep, end)
+        places = range(end - extension.logits_to_keep, end)
         tokens = [place + 1 + (not self.is_right(place)) for place in places]
         return ONE_HOT[tokens]
 
@@ -66,12 +68,15 @@ def simulate(
     clock = [0.0]
     target = Simulated(clock, pass_seconds, lambda place: True)
     draft = Simulated(clock, draft_seconds, is_right)
-    decoder = Decoder(target, draft, Limits(1000 * jobs, 0, jobs), clock=lambda: clock[0])
-    speculation = Speculation("model", length, "cost", "coupled", reach=999)
-    task = Task([0], 400, Sampling(temperature=0), speculation=speculation)
-    *_, (job, answer) = (decoder.start(task, lambda token: False) for _ in range(jobs))
-    while not job.done:
-        decoder.engine.advance()
+    scheduler = Scheduler(Limits(1000 * jobs, 0, jobs), PassTimer(lambda: clock[0]))
+    speculation = Speculation(ModelChoice("draft"), length, "cost", "coupled")
+    task = Task(ModelChoice("base"), [0], 400, {"temperature": 0}, speculation=speculation)
+    for _ in range(jobs):
+        runners = {"base": target, "draft": draft}
+        job, answer = make_job(task, runners, scheduler.timer, lambda token: False)
+        scheduler.submit(job)
+    while not job.is_done:
+        scheduler.advance()
     assert (job.error, len(answer.tokens)) == (None, 400)
     return [token.draft_length for token in answer.trace], clock[0]
 

@@ -7,11 +7,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from decoding_lab import Lab
+from decoding_lab.backends import Delivery
 from decoding_lab.backends.streams import last
-from decoding_lab.lab import backend_of
 from decoding_lab.settings.request import Request
 from tests.conftest import GUIDED, MODES
-from tests.oracles import engine_of, our_logits
+from tests.oracles import backend_of, our_logits, scheduler_of
 from tests.passes import run_together, watch_passes
 
 ENDLESS = {"ignore_eos": True, "max_new_tokens": 40, "seed": 1}
@@ -44,7 +44,7 @@ def test_threads_share_a_lab(lab):
 
     with ThreadPoolExecutor(6) as pool:
         assert list(pool.map(tokens, REQUESTS * 3)) == list(map(tokens, REQUESTS)) * 3
-    assert engine_of(lab).cache_in_use == 0
+    assert scheduler_of(lab).cache_in_use == 0
 
 
 @pytest.mark.parametrize("limit", [{"cache_size": 110}, {"max_batch_size": 2}], ids=str)
@@ -67,7 +67,7 @@ def test_stopping_frees_the_slot(lab, mode, how, monkeypatch):
     passes, cancel = watch_passes(lab, monkeypatch), threading.Event()
     stream = lab.stream("Why?", cancel=cancel, **ENDLESS, **mode)
     seen = next(record for record in stream if len(record["token_ids"]) >= 3)
-    assert engine_of(lab).cache_in_use > 0
+    assert scheduler_of(lab).cache_in_use > 0
     count = len(passes)
     if how == "close":
         stream.close()
@@ -75,7 +75,7 @@ def test_stopping_frees_the_slot(lab, mode, how, monkeypatch):
         cancel.set()
         record = last(stream)
         assert (record["finish_reason"], record["token_ids"]) == ("cancelled", seen["token_ids"])
-    assert (engine_of(lab).cache_in_use, len(passes)) == (0, count)
+    assert (scheduler_of(lab).cache_in_use, len(passes)) == (0, count)
     assert lab.generate("Why?", **ENDLESS)["finish_reason"] == "length"
 
 
@@ -92,7 +92,7 @@ def test_an_error_ends_only_the_job_at_fault(lab, mode, monkeypatch):
     assert (failed["finish_reason"], failed["error"]) == ("error", "MemoryError: no room")
     assert 0 < len(failed["token_ids"]) < 40
     assert other["token_ids"] == lab.generate(**healthy)["token_ids"] == expected
-    assert engine_of(lab).cache_in_use == 0
+    assert scheduler_of(lab).cache_in_use == 0
 
 
 requests = st.builds(
@@ -120,21 +120,21 @@ def crowded(base, draft, request):
 def test_random_joins_and_cancels_disturb_no_answer(crowded, events):
     """An event starts a request, runs so many passes, or cancels one of the last runs."""
     backend, started = backend_of(crowded[0]), []
-    engine = engine_of(crowded[0])
+    engine = scheduler_of(crowded[0])
     for event in events:
         if isinstance(event, dict):
-            started.append((event, backend.plan(Request(**event))()))
+            started.append((event, backend.plan(Request(**event), Delivery())()))
         elif event < 0 and len(started) >= -event:
             started[event][1].cancel()
         for _ in range(event if isinstance(event, int) else 0):
             backend.advance()
-            assert engine.cache_in_use + engine.kept.cache_tokens <= 900
-            assert sum(bool(run.job.contexts) for _, run in started) <= 3
+            assert engine.cache_in_use + engine.prefix_cache.cache_tokens <= 900
+            assert sum(run.job.is_running and not run.is_done for _, run in started) <= 3
     while not all(run.is_done for _, run in started):
         backend.advance()
     assert engine.cache_in_use == 0
     for request, run in started:
-        engine_of(crowded[1]).forget()
+        scheduler_of(crowded[1]).clear_prefix_cache()
         record, alone = run.record(is_final=True), crowded[1].generate(**request)
         assert record["finish_reason"] in (alone["finish_reason"], "cancelled")
         count = len(record["token_ids"]) if record["finish_reason"] == "cancelled" else None

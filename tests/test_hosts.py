@@ -9,13 +9,13 @@ import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from decoding.protocol import Extension, Variant
+from decoding.protocol import ContextOptions, Extension
 from decoding_lab import Lab, LabError
 from decoding_lab.server.page.zero_gpu import seconds_for
 from models.cache.kv import KVLayout
 from models.loading.checkpoint import Checkpoint
 from models.loading.hardware import Hardware
-from models.loading.load_plan import Recipe
+from models.loading.load_plan import LoadPlan
 from models.loading.spec import ModelSpec
 from models.runners import torch_attention
 from models.runners.batch import Batch
@@ -31,7 +31,7 @@ def test_the_rows_to_keep_suit_a_head_on_another_device():
     model, seen = make_model(), []
     model.register_forward_pre_hook(lambda _, __, given: seen.append(given), with_kwargs=True)
     runner = GeneralRunner(model, VOCAB_SIZE, KVLayout.of(model.config, torch.float32), None, False)
-    runner.forward(Batch([Extension(runner.open(9, Variant()), [5, 6, 7], 2)]))
+    runner.forward(Batch([Extension(runner.open(9, ContextOptions()), [5, 6, 7], 2)]))
     assert seen[0]["logits_to_keep"] == [1, 2]  # a list, which belongs to no device
 
 
@@ -41,8 +41,8 @@ def test_the_rows_to_keep_suit_a_head_on_another_device():
 def test_auto_on_a_gpu_without_bfloat16(tmp_path, monkeypatch, architecture, expected):
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: False)
     folder, t4 = save_model(tmp_path, architecture), Hardware("cuda", (0,))
-    assert Recipe(Checkpoint(ModelSpec(folder)), t4).dtype == expected
-    insisting = Recipe(Checkpoint(ModelSpec(folder, dtype="float16")), t4)
+    assert LoadPlan(Checkpoint(ModelSpec(folder)), t4).dtype == expected
+    insisting = LoadPlan(Checkpoint(ModelSpec(folder, dtype="float16")), t4)
     assert bool(insisting.warnings) == (expected == torch.float32)
 
 
@@ -91,9 +91,8 @@ def test_through_the_real_worker_of_zero_gpu(base):
 
 
 def test_zero_gpu_uses_no_cache_that_it_could_not_try(monkeypatch):
-    monkeypatch.setenv("SPACES_ZERO_GPU", "true")
     model = OldModel(OldConfig(style="broken")).eval()
-    runner = plain_runner(model, VOCAB_SIZE, is_float32=True)
-    context = runner.open(4, Variant())
+    runner = plain_runner(model, VOCAB_SIZE, is_float32=True, can_compute=False)
+    context = runner.open(4, ContextOptions())
     *_, (logits,) = [runner.run([Extension(context, part, 1)]) for part in ([5, 6, 7], [8])]
     assert logits[0] == pytest.approx(reference_logits(model, [5, 6, 7, 8])[-1], abs=1e-4)

@@ -8,7 +8,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from decoding.protocol import UNLIMITED, Extension, Variant
+from decoding.protocol import UNLIMITED, ContextOptions, Extension
 from models.cache.kv import KVLayout, Slot
 from models.cache.positions import Window
 from models.kernels import selfcheck
@@ -77,16 +77,16 @@ def test_int8_sums_do_not_overflow_and_small_features_survive_an_outlier(target)
     assert multiply(target, matrix, row)[0, 0] == pytest.approx(63, rel=0.01)
 
 
-def attention(target, layout, parts, widths, reach):
+def attention(target, layout, parts, widths, sliding_window):
     """In passes of the given widths, through a slot whose unwritten cells hold NaN."""
-    slot, outputs = Slot(None, layout, len(parts[0]), Variant()), []
+    slot, outputs = Slot(None, layout, len(parts[0]), ContextOptions()), []
     slot.whole().view(torch.uint8).fill_(255)
     for query, key, value in zip(*(part.split(widths) for part in parts), strict=True):
         batch = Batch([Extension(slot, [0] * len(query), 0)])
         places, program = torch.from_numpy(batch.places(layout.window)), Program(target)
         outputs.append(torch.empty_like(query))
         add_attention(
-            program, layout, places, 0, (query, query, key, value), outputs[-1], 0.3, reach
+            program, layout, places, 0, (query, query, key, value), outputs[-1], 0.3, sliding_window
         )
         program.run()
         slot.tokens += batch.tokens
@@ -94,7 +94,7 @@ def attention(target, layout, parts, widths, reach):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "head_dim", "heads", "reach", "window"),
+    ("dtype", "head_dim", "heads", "sliding_window", "window"),
     [
         (torch.float32, 64, 4, UNLIMITED, None),
         (torch.bfloat16, 64, 6, UNLIMITED, Window(3, 70)),
@@ -104,13 +104,15 @@ def attention(target, layout, parts, widths, reach):
     ],
     ids=str,
 )
-def test_attention_matches_torch_at_any_width(target, dtype, head_dim, heads, reach, window):
+def test_attention_matches_torch_at_any_width(
+    target, dtype, head_dim, heads, sliding_window, window
+):
     torch.manual_seed(0)
     length, layout = 500, KVLayout(1, 2, head_dim, dtype, window)
     parts = [torch.randn(length, count * head_dim) for count in (heads, 2, 2)]
-    ours = attention(target, layout, parts, 128, reach)
+    ours = attention(target, layout, parts, 128, sliding_window)
     for width in (1, 2, 5, 37):
-        assert torch.equal(ours, attention(target, layout, parts, width, reach))
+        assert torch.equal(ours, attention(target, layout, parts, width, sliding_window))
 
     def by_head(rows):
         return rows.view(length, -1, head_dim).transpose(0, 1)
@@ -122,7 +124,7 @@ def test_attention_matches_torch_at_any_width(target, dtype, head_dim, heads, re
         return (vectors / scales).round() * scales
 
     causal = torch.ones(length, length, dtype=torch.bool).tril()
-    mask = causal.triu(1 - min(window.recent if window else reach, length))
+    mask = causal.triu(1 - min(window.recent if window else sliding_window, length))
     if window:
         mask[:, : window.sinks] = causal[:, : window.sinks]
     query, key, value = map(by_head, parts)

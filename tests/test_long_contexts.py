@@ -7,13 +7,19 @@ import numpy as np
 import pytest
 from scipy.special import log_softmax
 
-from decoding.protocol import Extension, Variant
+from decoding.protocol import ContextOptions, Extension
 from decoding_lab import Lab, LabError
 from decoding_lab.backends.chat import fit_history
 from decoding_lab.cli import run
-from decoding_lab.lab import built_in
 from tests.conftest import MODES
-from tests.oracles import engine_of, load_reference, our_logits, reference_logits, runner_of
+from tests.oracles import (
+    backend_of,
+    load_reference,
+    our_logits,
+    reference_logits,
+    runner_of,
+    scheduler_of,
+)
 from tests.passes import run_together
 from tests.tiny import VOCAB_SIZE, make_tokenizer, save_model
 
@@ -59,7 +65,7 @@ def test_one_layer_equals_a_fresh_pass_over_the_kept_tokens(
 def test_keys_do_not_decay_far_into_a_text(tmp_path):
     folder = save_model(tmp_path, num_hidden_layers=1)
     runner = runner_of(Lab(base_model=folder, **STREAMING | {"start_size": 0}))
-    context = runner.open(10**7, Variant())
+    context = runner.open(10**7, ContextOptions())
     context.tokens = [0] * 5_000_000  # all out of sight by the pass's last row
     (logits,) = runner.run([Extension(context, TOKENS[:20], 1)])
     np.testing.assert_allclose(
@@ -81,13 +87,13 @@ def test_modes_and_batches_agree_while_the_window_slides(base, draft, either_bac
     }
     alone = {}
     for name in ("plain", "guided"):
-        engine_of(lab).forget()
+        scheduler_of(lab).clear_prefix_cache()
         alone[name] = lab.generate(**shared, **MODES[name])["token_ids"]
     together = run_together(lab, [shared | mode for mode in MODES.values()])
     for name, record in zip(MODES, together, strict=True):
         assert record["token_ids"] == alone["guided" if name in ("guided", "both") else "plain"]
     assert together[2]["stats"]["accepted"] > 20 and len(alone["plain"]) == 170
-    assert max(context.capacity for context in engine_of(lab).kept) < 160
+    assert max(context.capacity for context in scheduler_of(lab).prefix_cache) < 160
 
 
 def test_a_chat_goes_on_past_the_context_and_reads_each_turn_once(base):
@@ -95,13 +101,13 @@ def test_a_chat_goes_on_past_the_context_and_reads_each_turn_once(base):
     settings = {"max_new_tokens": 200, "ignore_eos": True, "seed": 1}
     for number in range(6):
         messages.append({"role": "user", "content": f"Question {number}"})
-        turn = fit_history(lab, messages, settings)
+        turn = fit_history(backend_of(lab), messages, settings)
         record = lab.generate(**turn.request)
         assert record["stats"]["prompt_tokens"] - record["stats"]["cached_prompt_tokens"] < 130
         assert turn.forgotten == 2 * number
         messages.append({"role": "assistant", "content": "Not what it said. " * 6})
     assert record["stats"]["prompt_tokens"] > 512 and "last 20 tokens" in turn.notice
-    engine_of(lab).forget()
+    scheduler_of(lab).clear_prefix_cache()
     assert lab.generate(**turn.request)["token_ids"] == record["token_ids"]
 
 
@@ -153,8 +159,11 @@ def test_a_long_request_changes_nothing_for_a_short_one(tmp_path, either_backend
     assert logprobs(lab.generate(**short)) == expected
     alone = lab.generate(**long)
     assert alone["stats"]["cached_prompt_tokens"] == 0
-    assert {context.variant.ntk_alpha for context in engine_of(lab).kept} == {1, 2 * 1015 / 512 - 1}
-    engine_of(lab).forget()
+    assert {context.options.ntk_alpha for context in scheduler_of(lab).prefix_cache} == {
+        1,
+        2 * 1015 / 512 - 1,
+    }
+    scheduler_of(lab).clear_prefix_cache()
     assert logprobs(lab.generate(**short)) == expected
     for record, wanted in zip(
         run_together(lab, [long, short]), (logprobs(alone), expected), strict=True
@@ -171,7 +180,7 @@ def test_the_8_bit_cache_is_smaller_and_close(tmp_path, either_backend, architec
     labs = [Lab(base_model=folder, dtype="float32", cache_8bit=on) for on in (False, True)]
     exact, rounded = (log_softmax(our_logits(lab, TOKENS[:90], [50, 1, 39]), -1) for lab in labs)
     assert 1e-7 < (np.exp(exact) * (exact - rounded)).sum(-1).mean() < 0.01
-    full, small = (built_in(lab).target.kv_token_bytes for lab in labs)
+    full, small = (backend_of(lab).describe().kv_token_bytes for lab in labs)
     assert small < full / 3
 
 

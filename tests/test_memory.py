@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from decoding_lab import Lab, LabError
-from decoding_lab.backends.built_in.setup import Setup
+from decoding_lab.backends import prepare
 from decoding_lab.settings.model_flags import ModelSettings
 from models.loading.hardware import Hardware
 from tests.oracles import runner_of
@@ -15,7 +15,7 @@ from tests.tiny import make_tokenizer, save_model
 
 
 def setup_of(folder, **flags):
-    return Setup(ModelSettings(base_model=folder, only_cpu=True, **flags))
+    return prepare(ModelSettings(base_model=folder, only_cpu=True, **flags)).describe()
 
 
 def held_bytes(lab):
@@ -37,7 +37,7 @@ def test_int8_without_kernels_loads_in_floats_first(tmp_path, monkeypatch):
     assert setup.weight_bytes == pytest.approx(
         held_bytes(Lab(base_model=folder, dtype="int8")), 0.1
     )
-    assert setup.peak_bytes >= floats > 3 * setup.weight_bytes
+    assert setup.bytes_to_load >= floats > 3 * setup.weight_bytes
     monkeypatch.setattr(Hardware, "free_bytes", lambda self: floats // 2)
     with pytest.raises(LabError, match="The weights need about"):
         setup_of(folder, dtype="int8")

@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 from scipy.special import softmax
 from scipy.stats import chi2_contingency
 
-from decoding.sampling.sampler import Sampler, Sampling
+from decoding.sampling.sampler import Sampler
+from decoding.sampling.scoring import Prediction
 from tests.conftest import MODES
 
 SAMPLERS = {
@@ -46,10 +47,17 @@ def test_dry(text, allowed):
                 text[n : n + length + 1] == repeat for n in range(len(text))
             ):
                 expected[token] = -0.8 * 1.75 ** (length - allowed)
-    settings = Sampling(
-        dry_multiplier=0.8, dry_allowed_length=allowed, dry_sequence_breakers=[breaker]
+    settings = {
+        "dry_multiplier": 0.8,
+        "dry_base": 1.75,
+        "dry_allowed_length": allowed,
+        "dry_sequence_breakers": [breaker],
+    }
+    ours = (
+        Sampler(settings, text[:5])
+        .distribution(Prediction.of(np.zeros(4, np.float32)), text[5:])
+        .final.scores
     )
-    ours = Sampler(settings, text[:5]).distribution(np.zeros(4, np.float32), text[5:]).scores
     assert ours.tolist() == pytest.approx(expected, rel=1e-5)
 
 
@@ -58,38 +66,48 @@ def test_xtc(seed, threshold):
     scores = scores_for(seed)
     chances = softmax(scores.astype(float))
     likely = sorted((t for t in range(50) if chances[t] >= threshold), key=chances.__getitem__)
-    ours = Sampler(Sampling(xtc_probability=1, xtc_threshold=threshold), [0]).distribution(
-        scores, []
+    ours = (
+        Sampler({"xtc_probability": 1, "xtc_threshold": threshold, "seed": 0}, [0])
+        .distribution(Prediction.of(scores), [])
+        .final
     )
     assert set(ours.tokens) == set(range(50)) - set(likely[1:])
 
 
 def test_xtc_acts_as_often_as_asked():
-    sampler, scores = Sampler(Sampling(xtc_probability=0.3), [0]), np.log(np.float32([0.6, 0.4]))
-    cuts = [sampler.distribution(scores, [1] * n).removed_by(0) for n in range(1000)]
-    assert cuts.count("xtc") == pytest.approx(300, abs=50)
+    sampler, scores = (
+        Sampler({"xtc_probability": 0.3, "xtc_threshold": 0.1, "seed": 0}, [0]),
+        np.log(np.float32([0.6, 0.4])),
+    )
+    cuts = [
+        0 not in sampler.distribution(Prediction.of(scores), [1] * n).final.tokens
+        for n in range(1000)
+    ]
+    assert sum(cuts) == pytest.approx(300, abs=50)
 
 
 @given(seeds, st.floats(0.1, 4), st.floats(0.1, 10))
 def test_top_n_sigma_at_any_temperature(seed, count, temperature):
     scores = scores_for(seed)
     floor = max(scores.tolist()) - count * statistics.pstdev(scores.tolist())
-    ours = Sampler(Sampling(top_n_sigma=count, temperature=temperature), [0]).distribution(
-        scores, []
+    ours = (
+        Sampler({"top_n_sigma": count, "temperature": temperature}, [0])
+        .distribution(Prediction.of(scores), [])
+        .final
     )
     assert ours.tokens.tolist() == [t for t in range(50) if scores[t] >= floor]
 
 
 def test_mirostat_follows_its_paper_and_reaches_its_target():
     tau, eta = 3.0, 0.1
-    sampler, mu, surprises = Sampler(Sampling(mirostat_tau=tau, mirostat_eta=eta), [0]), 2 * tau, []
+    sampler, mu, surprises = Sampler({"mirostat_tau": tau, "mirostat_eta": eta}, [0]), 2 * tau, []
     for index in range(500):
         scores = scores_for(index, 500)
         chances = softmax(scores.astype(float))
         kept = [t for t in range(500) if -math.log2(chances[t]) <= mu] or [chances.argmax()]
-        distribution = sampler.distribution(scores, [0] * index)
-        assert distribution.tokens.tolist() == kept
-        sampler.observe(token := sampler.sample(distribution, index), distribution)
+        distribution = sampler.distribution(Prediction.of(scores), [0] * index)
+        assert distribution.final.tokens.tolist() == kept
+        sampler.observe(token := sampler.sample(distribution.final), distribution)
         surprises.append(-math.log2(chances[token] / chances[kept].sum()))
         mu -= eta * (surprises[-1] - tau)
     assert statistics.mean(surprises) == pytest.approx(tau, abs=0.1)

@@ -7,14 +7,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from decoding_lab import Lab, LabError
-from decoding_lab.backends.built_in.planning import make_plan
-from decoding_lab.lab import built_in, prepare
+from decoding_lab.backends import prepare
 from decoding_lab.results.snippets import snippets
 from decoding_lab.settings.model_flags import ModelSettings
 from decoding_lab.settings.request import Request
 from decoding_lab.settings.validation import parse
 from models.text.chat_template import Chat, ChatTemplate
 from tests.conftest import GUIDED
+from tests.oracles import checkpoint_of
 from tests.tiny import TEMPLATE, make_tokenizer, save_model
 
 EACH = "{%% for m in messages %%}%s|{%% endfor %%}"
@@ -38,9 +38,9 @@ def planned(base, tmp_path):
         if "{" in template:
             (tmp_path / "chat.jinja").write_text(template)
             template = tmp_path / "chat.jinja"
-        setup = prepare(ModelSettings(base_model=base, chat_template=template))
-        plan = make_plan(parse(Request, {"max_new_tokens": 9, **request}), setup)
-        return *map(setup.target.tokenizer.decode, plan.task.prompts), plan.warnings
+        backend = prepare(ModelSettings(base_model=base, chat_template=template))
+        plan = backend._plan(parse(Request, {"max_new_tokens": 9, **request}))
+        return *map(plan.model.tokenizer.decode, plan.task.prompts), plan.warnings
 
     return plan
 
@@ -178,7 +178,7 @@ def test_presets_fill_only_what_is_unset(tmp_path):
     assert resolved(preset="neutral") == ([1, 0, 1, 64 - 10], [])
     values, (warning,) = resolved(preset="model", top_k=40)
     assert values == [0.7, 40, 1, 5] and "num_beams" in warning
-    built_in(lab).setup.target.generation_config = {"do_sample": False, "temperature": 0.7}
+    checkpoint_of(lab).generation_config.update(do_sample=False, temperature=0.7)
     assert resolved(preset="model")[0][0] == 0
 
 

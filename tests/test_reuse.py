@@ -2,11 +2,11 @@
 
 import pytest
 
-from decoding.engine.prefix_cache import KEPT_JOBS
+from decoding.engine.prefix_cache import MOST_ENTRIES
 from decoding_lab import Lab
 from models.kernels.program import kernel_target
 from tests.conftest import MODES
-from tests.oracles import engine_of
+from tests.oracles import scheduler_of
 from tests.passes import run_together, watch_passes
 from tests.tiny import LETTERS, make_model, save_adapter, save_model
 
@@ -19,7 +19,7 @@ def rows(passes):
 
 
 def cold(lab, request):
-    engine_of(lab).forget()
+    scheduler_of(lab).clear_prefix_cache()
     record = lab.generate(**request)
     assert record["stats"]["cached_prompt_tokens"] == 0
     return record
@@ -32,18 +32,17 @@ def test_a_later_request_copies_its_prefix_in_every_context(
     shared = {**SHORT, **MODES["both"], "system_prompt": SYSTEM, "negative_prompt": SYSTEM.upper()}
     expected = cold(lab, {"prompt": "How?", **shared})
     cold(lab, {"prompt": "Why?", **shared})
-    decoder_passes, run = [], engine_of(lab)._run
-    monkeypatch.setattr(engine_of(lab), "_run", lambda r, e: decoder_passes.append(e) or run(r, e))
+    target, drafts = (watch_passes(lab, monkeypatch, model=name) for name in ("base", "draft"))
     record = lab.generate("How?", **shared)
     assert record["token_ids"] == expected["token_ids"]
     assert record["stats"]["cached_prompt_tokens"] == len(f".s:{SYSTEM}.u:")
-    assert max(len(e.tokens) for extensions in decoder_passes for e in extensions) < 10
+    assert max(len(e.tokens) for extensions in target + drafts for e in extensions) < 10
 
 
 def test_jobs_that_start_together_compute_their_system_prompt_once(lab, monkeypatch):
     requests = [{"prompt": f"{n}?", "system_prompt": SYSTEM, **SHORT} for n in range(8)]
     alone = [cold(lab, request)["token_ids"] for request in requests]
-    engine_of(lab).forget()
+    scheduler_of(lab).clear_prefix_cache()
     passes = watch_passes(lab, monkeypatch)
     assert [record["token_ids"] for record in run_together(lab, requests)] == alone
     assert len(SYSTEM) < rows(passes) < 2 * len(SYSTEM)
@@ -66,7 +65,7 @@ def test_the_plain_runner_reuses_what_it_can_roll_back(tmp_path, architecture, r
 
 
 def test_lanes_start_equally_warm(lab):
-    engine_of(lab).forget()
+    scheduler_of(lab).clear_prefix_cache()
     stats = [record["stats"] for record in lab.compare(SYSTEM, [*MODES.values()], **SHORT)]
     assert {lane["prompt_tokens"] - lane["cached_prompt_tokens"] for lane in stats} == {1}
 
@@ -74,14 +73,16 @@ def test_lanes_start_equally_warm(lab):
 @pytest.mark.parametrize("cache_size", [60, 100_000])
 def test_what_is_kept_stays_within_bounds(base, cache_size, monkeypatch):
     lab = Lab(base_model=base, cache_size=cache_size)
-    engine, held = engine_of(lab), []
+    engine, held = scheduler_of(lab), []
     watch_passes(
-        lab, monkeypatch, lambda _: held.append(engine.cache_in_use + engine.kept.cache_tokens)
+        lab,
+        monkeypatch,
+        lambda _: held.append(engine.cache_in_use + engine.prefix_cache.cache_tokens),
     )
-    for number in range(2 * KEPT_JOBS):
+    for number in range(2 * MOST_ENTRIES):
         lab.generate(f"{number:4}", **SHORT)
     assert max(held) <= cache_size
-    assert 0 < len(list(engine.kept)) <= KEPT_JOBS
+    assert 0 < len(list(engine.prefix_cache)) <= MOST_ENTRIES
 
 
 def test_finished_requests_may_fill_the_cache_size_that_was_asked_for(base):
@@ -100,7 +101,7 @@ def test_the_next_turn_takes_over_the_cache_of_the_last(tmp_path, architecture):
     request = {"prompt": f"{SYSTEM * 2}{first['text']} And?", **settings}
     second = lab.generate(**request)
     assert second["stats"]["cached_prompt_tokens"] == first["stats"]["prompt_tokens"] + 7
-    assert len(list(engine_of(lab).kept)) == (
+    assert len(list(scheduler_of(lab).prefix_cache)) == (
         1 if kernel_target() or architecture != "llama" else 2
     )
     assert lab.generate(SYSTEM * 2, **settings)["token_ids"] == first["token_ids"]
@@ -116,7 +117,7 @@ def test_an_endless_chat_holds_two_turns_for_retries_and_edits(base, draft, name
         messages.append({"role": "user", "content": f"Question {number}. " * 15})
         text = lab.generate(messages=messages, **settings)["text"]
         messages.append({"role": "assistant", "content": text})
-        held.append(engine_of(lab).kept.cache_tokens)
+        held.append(scheduler_of(lab).prefix_cache.cache_tokens)
     assert held[1:] == [2 * held[0]] * 4
 
     questions = [messages[-2], *({"role": "user", "content": letter * 200} for letter in "ab")]

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from decoding.protocol import Extension, Variant
+from decoding.protocol import ContextOptions, Extension
 from decoding_lab import Lab, LabError
 from models.cache.kv import KVLayout, Slot
 from models.kernels.program import kernel_target
@@ -42,7 +42,7 @@ def test_logits_match_transformers_in_a_ragged_pass(tmp_path, architecture, eith
     expected = reference_logits(reference, TOKENS)
     np.testing.assert_allclose(our_logits(lab, TOKENS, WIDTHS), expected, atol=5e-4)
 
-    long, short = runner.open(99, Variant()), runner.open(99, Variant())
+    long, short = runner.open(99, ContextOptions()), runner.open(99, ContextOptions())
     runner.run([Extension(long, TOKENS[:30] + [7] * 20, 0)])
     long.rewind(30)
     ours = runner.run([Extension(short, TOKENS[:3], 1), Extension(long, TOKENS[30:36], 4)])
@@ -131,7 +131,7 @@ def test_a_recurrent_model_decodes_but_is_refused_for_speculation(tmp_path, base
 def test_a_context_refuses_more_than_its_capacity(lab):
     runner = runner_of(lab)
     with pytest.raises(IndexError):
-        runner.run([Extension(runner.open(3, Variant()), TOKENS[:4], 1)])
+        runner.run([Extension(runner.open(3, ContextOptions()), TOKENS[:4], 1)])
 
 
 @pytest.mark.parametrize("architecture", PACKED)
@@ -141,8 +141,8 @@ def test_a_pass_never_reads_a_value_back_from_the_device(architecture):
     runner = GeneralRunner(model, VOCAB_SIZE, KVLayout.of(model.config, torch.float32), None, False)
     batch = Batch(
         [
-            Extension(runner.open(20, Variant()), TOKENS[:12], 2),
-            Extension(runner.open(9, Variant()), [5], 1),
+            Extension(runner.open(20, ContextOptions()), TOKENS[:12], 2),
+            Extension(runner.open(9, ContextOptions()), [5], 1),
         ]
     )
     assert runner.forward(batch).shape == (3, VOCAB_SIZE)
@@ -154,7 +154,7 @@ def test_attention_without_a_mask_as_flash_needs_gives_the_same():
     outputs = []
     for insist_on_flash in (False, True):
         layout = KVLayout(1, 2, 16, torch.float32)
-        slot = Slot(None, layout, 12, Variant())
+        slot = Slot(None, layout, 12, ContextOptions())
         attention = TorchAttention(
             Batch([Extension(slot, TOKENS[:12], 1)]), layout, insist_on_flash
         )

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -7,7 +9,13 @@ from hypothesis import strategies as st
 from scipy.stats import chisquare
 
 from decoding.protocol import LabError
-from decoding.sampling.sampler import Sampler, Sampling
+from decoding.sampling.sampler import Sampler
+from decoding.sampling.scoring import Prediction
+from decoding.sampling.trace import explain
+
+
+def final(settings, scores, prompt=(), answer=()):
+    return Sampler(settings, prompt).distribution(Prediction.of(scores), answer).final
 
 
 def dense(distribution):
@@ -43,24 +51,23 @@ def test_the_distribution_equals_that_of_transformers(seed, size, **settings):
     expected = transformers.LogitsProcessorList(steps)(
         torch.tensor([prompt + answer]), torch.tensor(scores)[None].double()
     )
-    sampler = Sampler(Sampling(logit_bias={answer[0]: 2.5}, **settings), prompt)
-    ours = dense(sampler.distribution(scores, answer))
+    ours = dense(final({"logit_bias": {answer[0]: 2.5}, **settings}, scores, prompt, answer))
     np.testing.assert_allclose(ours, expected.softmax(-1)[0], atol=1e-5)
 
 
 def test_presence_and_frequency_penalties_count_the_answer_alone():
-    sampler = Sampler(Sampling(presence_penalty=0.5, frequency_penalty=0.25), prompt=[0])
-    scores = sampler.distribution(np.zeros(4, np.float32), [1, 2, 2, 2]).scores
+    settings = {"presence_penalty": 0.5, "frequency_penalty": 0.25}
+    scores = final(settings, np.zeros(4, np.float32), [0], [1, 2, 2, 2]).scores
     assert scores.tolist() == [0, -0.75, -1.25, 0]
 
 
 @pytest.mark.parametrize("varied", ["seed", "index"])
 def test_samples_follow_the_distribution(varied):
     probabilities = np.array([0.5, 0.25, 0.15, 0.07, 0.03])
-    distribution = Sampler(Sampling(), []).distribution(np.log(probabilities, dtype="f"), [])
+    candidates = final({}, np.log(probabilities, dtype="f"))
     samples = [
-        Sampler(Sampling(seed=n * (varied == "seed")), []).sample(
-            distribution, n * (varied == "index")
+        Sampler({"seed": n * (varied == "seed")}, []).sample(
+            replace(candidates, index=n * (varied == "index"))
         )
         for n in range(4000)
     ]
@@ -69,10 +76,11 @@ def test_samples_follow_the_distribution(varied):
 
 def test_each_loser_names_the_filter_that_removed_it():
     scores = np.log([0.5, 0.3, 0.1, 0.06, 0.04], dtype=np.float32)
-    distribution = Sampler(Sampling(top_k=4, top_p=0.9, min_p=0.3), []).distribution(scores, [])
-    assert list(map(distribution.removed_by, range(5))) == [None, None, "min_p", "top_p", "top_k"]
+    sampler = Sampler({"top_k": 4, "top_p": 0.9, "min_p": 0.3}, [])
+    table = explain(0, sampler.distribution(Prediction.of(scores), []), sampler, 5, None)
+    assert table.removed_by[1:] == [None, None, "min_p", "top_p", "top_k"]
 
 
 def test_logits_that_are_not_numbers_are_an_error():
     with pytest.raises(LabError, match="not finite"):
-        Sampler(Sampling(), []).distribution(np.array([1, np.nan], np.float32), [])
+        final({}, np.array([1, np.nan], np.float32))

@@ -17,6 +17,7 @@ import pytest
 from transformers import PreTrainedModel
 
 from decoding_lab import Lab, LabError
+from decoding_lab.backends import last, open_stream
 from decoding_lab.cli import run
 from decoding_lab.server import host as host_module
 from decoding_lab.server.access import Access
@@ -28,6 +29,7 @@ from decoding_lab.settings.model_flags import ModelSettings
 from decoding_lab.settings.request import Request
 from models.loading.hardware import Hardware
 from tests.conftest import MODES
+from tests.oracles import backend_of
 from tests.passes import slow_down
 from tests.serving import free_port, wait_until
 from tests.tiny import save_model
@@ -84,7 +86,7 @@ def test_the_app_runs_as_a_space_and_ends_on_sigterm(base):
 @pytest.mark.skipif(sys.platform != "linux", reason="ZeroGPU forks on Linux")
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 def test_a_comparison_runs_in_a_forked_worker(lab):
-    host, fork = Host(lab, {}), multiprocessing.get_context("fork")
+    host, fork = Host(backend_of(lab), {}), multiprocessing.get_context("fork")
     lanes = [{"prompt": "Why?", "seed": 1, "max_new_tokens": 20, **m} for m in MODES.values()]
     expected = [lab.generate(**lane)["token_ids"] for lane in lanes]
     arguments, updates = fork.Queue(), fork.Queue()
@@ -107,13 +109,13 @@ def test_updates_are_coalesced(lab, monkeypatch):
     monkeypatch.setattr(channel, "UPDATE_SECONDS", 3600)
     slow_down(lab, monkeypatch, 0.005)
     lane = {"prompt": "Why?", "max_new_tokens": 50, "ignore_eos": True}
-    ((_, change),) = next(answers.run_lanes(Host(lab, {}), [lane], False))
+    ((_, change),) = next(answers.run_lanes(Host(backend_of(lab), {}), [lane], False))
     assert (len(change["tokens"]), change["finish_reason"]) == (50, "length")
 
 
 def test_updates_never_hold_the_model_up(lab):
     lane = {"prompt": "Why?", "max_new_tokens": 400, "ignore_eos": True}
-    host = Host(lab, {})
+    host = Host(backend_of(lab), {})
     updates = answers.run_lanes(host, [lane], False)
     first = next(filter(None, updates))
     wait_until(lambda: not host._borrowers.total())
@@ -149,35 +151,39 @@ def test_the_page_cannot_grant_trust():
 
 @pytest.mark.parametrize("has_room_for_both", [True, False])
 def test_the_old_model_serves_after_a_failed_load(base, tmp_path, monkeypatch, has_room_for_both):
-    host = Host(Lab(base_model=base), {})
+    host = Host(backend_of(Lab(base_model=base)), {})
     setup = host.check(ModelSettings(base_model=save_model(tmp_path)))
     (tmp_path / "model.safetensors").write_bytes(b"damaged")
     if not has_room_for_both:
-        monkeypatch.setattr(Hardware, "free_bytes", lambda self: setup.weight_bytes)
+        monkeypatch.setattr(Hardware, "free_bytes", lambda self: setup.describe().weight_bytes)
     stages = []
     with pytest.raises(LabError, match="Could not load"):
         host.replace(setup, stages.append)
     assert ("That failed. Loading the old model again" not in stages) == has_room_for_both
-    with host.borrow() as lab:
-        assert lab.generate("Why?", max_new_tokens=2)["model"]["base_model"] == base
+    with host.borrow() as backend:
+        record = last(open_stream(backend, {"prompt": "Why?", "max_new_tokens": 2}))
+    assert record["model"]["base_model"] == base and "error" not in record
 
 
 @pytest.mark.parametrize(("grace", "length", "ending"), [(60, 50, "length"), (0.1, 500, "error")])
 def test_a_load_waits_for_answers_or_ends_them(base, draft, monkeypatch, grace, length, ending):
     monkeypatch.setattr(host_module, "GRACE_SECONDS", grace)
-    host = Host(Lab(base_model=base), {})
+    host = Host(backend_of(Lab(base_model=base)), {})
     setup = host.check(ModelSettings(base_model=draft))
     with host.borrow() as lab:
         passes = slow_down(lab, monkeypatch)
 
     def answer():
-        with host.borrow() as lab:
-            return lab.generate("Why?", max_new_tokens=length, ignore_eos=True)
+        with host.borrow() as backend:
+            asked = {"prompt": "Why?", "max_new_tokens": length, "ignore_eos": True}
+            return last(open_stream(backend, asked))
 
     with ThreadPoolExecutor() as pool:
         running = pool.submit(answer)
         wait_until(lambda: passes)
-        assert host.replace(setup, print)["base_model"] == draft
+        host.replace(setup, print)
+        with host.borrow() as backend:
+            assert backend.flags.base_model == draft
         assert running.result()["finish_reason"] == ending
 
 

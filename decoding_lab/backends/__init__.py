@@ -1,1 +1,20 @@
-"""What answers a request: the built-in engine, vLLM in this process, or a server."""
+"""The one door to the models. Front ends import from here, and from nothing below.
+
+`prepare` gives a `Backend`: the built-in engine, vLLM in this process, or another server.
+"""
+
+from decoding_lab.backends.base import Backend, Delivery, Run
+from decoding_lab.backends.chat import fit_history
+from decoding_lab.backends.choosing import downloaded_bytes, prepare
+from decoding_lab.backends.overview import ModelInfo, Overview, Tokenized
+from decoding_lab.backends.processor import REQUIRED, Processor
+from decoding_lab.backends.streams import interleave, last, open_lanes, open_stream
+from models.loading.zero_gpu import is_zero_gpu
+from models.text.prompts import BUILT_IN_TEMPLATES
+from models.text.tokenizer import encode_text
+
+__all__ = [
+    "BUILT_IN_TEMPLATES", "REQUIRED", "Backend", "Delivery", "ModelInfo", "Overview", "Processor",
+    "Run", "Tokenized", "downloaded_bytes", "encode_text", "fit_history", "interleave",
+    "is_zero_gpu", "last", "open_lanes", "open_stream", "prepare",
+]  # fmt: skip

@@ -1,16 +1,15 @@
-"""All that `Lab` knows of a back end."""
+"""All that a front end can ask of the models."""
 
-from collections.abc import Callable
-from typing import Any, Protocol
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NoReturn, Protocol, Self
 
 from decoding.protocol import LabError
+from decoding_lab.backends.overview import Overview, Tokenized
 from decoding_lab.records import Record
 from decoding_lab.settings.model_flags import ModelSettings
 from decoding_lab.settings.request import Request
-
-
-class Unavailable(LabError):
-    """Not now, but the same request may succeed later."""
 
 
 class Run(Protocol):
@@ -32,42 +31,84 @@ class Run(Protocol):
     def cancel(self) -> None: ...
 
 
-class Prepared(Protocol):
-    """Model flags that have been checked, with no weights loaded yet."""
+@dataclass(frozen=True)
+class Delivery:
+    """Who waits for an answer, and how. This never changes its tokens."""
+
+    caller: Hashable = (
+        None  # answers with the same one count as one caller's, in sharing the engine
+    )
+    is_streamed: bool = False  # it pauses while nobody asks for its record
+    starts_warm: bool = False  # it is timed from when its prompt has been read
+
+
+class Backend(ABC):
+    """The models that a set of flags names. It can check and describe before `load`."""
 
     flags: ModelSettings
 
-    def defaults(self, request: Request) -> dict[str, Any]:
-        """The defaults that depend on the model or on other settings."""
+    @abstractmethod
+    def describe(self) -> Overview: ...
 
+    @abstractmethod
     def check(self, request: Request) -> None:
         """Raises for a request that is already known to fail."""
 
-    def load(self) -> "Backend": ...
+    @abstractmethod
+    def load(self) -> Self: ...
 
-
-class Backend(Protocol):
-    @property
-    def setup(self) -> Prepared: ...
-
-    @property
-    def description(self) -> dict[str, Any]:
-        """The model flags as resolved, and the device."""
-
-    @property
-    def warnings(self) -> list[str]:
-        """About the model flags."""
-
-    def plan(self, request: Request, starts_warm: bool = False) -> Callable[[], Run]:
-        """Checks a request now. The result starts it."""
-
+    @abstractmethod
     def measure(self, request: Request) -> tuple[int, int] | None:
         """The prompt's tokens, and the most that prompt and answer may have, if they are known.
 
         The count of a prompt that is far past that may fall short."""
 
+    @abstractmethod
+    def plan(self, request: Request, delivery: Delivery) -> Callable[[], Run]:
+        """Checks a request now. Calling the result submits it."""
+
+    @abstractmethod
     def advance(self) -> None:
         """Moves all runs on, or waits a moment for them."""
 
-    def close(self, reason: str) -> None:
-        """Ends all runs, with `reason` as their error."""
+    @abstractmethod
+    def abort(self, reason: str) -> None:
+        """Ends all runs, with `reason` as their error. It does not wait for the running pass."""
+
+    def close(self, reason: str, successor: "Backend | None" = None) -> None:
+        """Frees the models that `successor` does not take over, and ends the runs on those."""
+        self.abort(reason)
+
+    def outlives(self, successor: "Backend") -> bool:
+        """Whether `successor` takes over all the weights, so that no run need end."""
+        return False
+
+    def fork(self) -> "Backend":
+        """A back end on the same loaded models, whose runs can be ended by themselves."""
+        return self
+
+    # The rest is for measuring, which only the built-in engine offers.
+
+    def tokenize(self, request: Request) -> Tokenized:
+        self._refuse()
+
+    def score(self, prompt: Sequence[int], answer: Sequence[int], guidance_scale: float) -> Run:
+        """Submits a given answer, for its greedy trace with no penalty and no negative prompt."""
+        self._refuse()
+
+    def losses(self, tokens: Sequence[int], first: int = 1) -> Iterator[list[float]]:
+        """The base's loss on each token from `first` on, a pass at a time."""
+        self._refuse()
+
+    def load_reference(self, name: str, dtype: str) -> Any:
+        """That model as transformers and PEFT load it by themselves."""
+        self._refuse()
+
+    def clear_prefix_cache(self) -> None:
+        self._refuse()
+
+    def free_bytes(self) -> int:
+        self._refuse()
+
+    def _refuse(self) -> NoReturn:
+        raise LabError("This needs the built-in engine. Leave use_vllm and vllm_url out.")

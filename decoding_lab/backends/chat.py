@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from decoding.protocol import LabError
-from decoding_lab.lab import Lab, backend_of
+from decoding_lab.backends.base import Backend
 from decoding_lab.records import Message
 from decoding_lab.settings.request import Request
 from decoding_lab.settings.validation import parse
@@ -16,6 +16,8 @@ MANY_CHARACTERS_A_TOKEN = 6
 
 @dataclass(frozen=True)
 class Turn:
+    """The request for a chat's next answer, and what it leaves out."""
+
     request: dict[str, Any]
     forgotten: int  # how many of the oldest messages the model does not see
     notice: str | None
@@ -35,18 +37,18 @@ def _first_that_fits(
     return bisect_left(starts, True, low, high, key=fits)
 
 
-def fit_history(lab: Lab, messages: Sequence[Message], settings: Mapping[str, Any]) -> Turn:
+def fit_history(backend: Backend, messages: Sequence[Message], settings: Mapping[str, Any]) -> Turn:
     """Drops the oldest exchanges until the answer has room, unless a window slides over them.
 
     `messages` end with the question.
     """
     if not messages or not messages[-1]["content"].strip():
         raise LabError("The message is empty. Give the model something to answer.")
-    backend, whole = backend_of(lab), {**settings, "messages": list(messages)}
+    whole = {**settings, "messages": list(messages)}
     question = parse(Request, {"with_prompt": True, **settings, "messages": messages[-1:]})
     if (size := backend.measure(question)) is None:
         return Turn(whole, 0, None)
-    flags, limit = backend.setup.flags, size[1]
+    flags, limit = backend.flags, size[1]
     room = limit - min(question.max_new_tokens, limit // 2)
     if flags.enable_streaming:
         room = flags.start_size + flags.recent_size

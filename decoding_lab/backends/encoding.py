@@ -4,14 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from decoding.engine.task import Guidance
 from decoding.protocol import LabError
 from decoding_lab.backends.text_stream import TextStream, decode
 from decoding_lab.results.reasoning import opens_reasoning
 from decoding_lab.settings.request import Request, with_system
 from models.loading.checkpoint import Checkpoint
 from models.text.chat_template import Chat
-from models.text.prompts import encode_bare, encode_text, ends_in_loose_space
+from models.text.tokenizer import encode_bare, encode_text, ends_in_loose_space
 
 FAR_PAST = 2  # times the context
 LAST_TOKENS = 24  # of a prompt: enough to tell how it ends
@@ -19,12 +18,20 @@ LAST_TOKENS = 24  # of a prompt: enough to tell how it ends
 
 @dataclass(frozen=True)
 class Encoded:
+    """A request's texts, in one model's tokens."""
+
     prompt: list[int]
-    guidance: Guidance | None
+    negative_prompt: list[int] | None  # under guidance
     prefix: list[int]
-    continues_text: bool  # the answer goes on from the prompt's last word, and opens no new turn
-    starts_in_reasoning: bool
-    warnings: list[str]
+    continues_text: bool = True  # the answer goes on from the prompt's last word, in the same turn
+    starts_in_reasoning: bool = False
+    warnings: Sequence[str] = ()
+
+    @property
+    def contexts(self) -> dict[str, list[int]]:
+        """What each context starts from, by what a message calls it."""
+        negative = {} if self.negative_prompt is None else {"negative prompt": self.negative_prompt}
+        return {"prompt": self.prompt, **negative}
 
 
 def encode_request(request: Request, checkpoint: Checkpoint, limit: int) -> Encoded:
@@ -39,13 +46,12 @@ def encode_request(request: Request, checkpoint: Checkpoint, limit: int) -> Enco
             return checkpoint.prompter.encode(chat, enough)
         return encode_text(tokenizer, text, enough), []
 
-    (prompt, warnings), guidance = encode(begun, chat), None
+    (prompt, warnings), negative = encode(begun, chat), None
     if request.guidance_scale != 1:
         negative = prompt[-1:]
         if text := request.negative_prompt:
             negative, more = encode(text, replace(chat, messages=with_system(text, turns)))
             warnings += [warning for warning in more if warning not in warnings]
-        guidance = Guidance(negative, request.guidance_scale)
     prefix, end = request.prefix_token_ids or [], decode(tokenizer, prompt[-LAST_TOKENS:])
     continues_text = bool(begun) or (request.prefix_text or "").startswith(" ")
     if request.prefix_text:
@@ -58,7 +64,7 @@ def encode_request(request: Request, checkpoint: Checkpoint, limit: int) -> Enco
             "joins to the next word. The answer may be poor; leave the space out."
         )
     is_thinking = bool(request.with_prompt) and opens_reasoning(end, begun)
-    return Encoded(prompt, guidance, prefix, continues_text, is_thinking, warnings)
+    return Encoded(prompt, negative, prefix, continues_text, is_thinking, warnings)
 
 
 def _encode_prefix(

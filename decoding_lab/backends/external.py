@@ -1,15 +1,12 @@
 """What vLLM and servers share: the settings that they take, and a record made from their pieces."""
 
 import time
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, Literal
 
-from decoding.protocol import LabError
-from decoding_lab.backends.idle import idle_prompt_settings
+from decoding.protocol import LabError, log_if_unexpected
 from decoding_lab.records import Record
-from decoding_lab.settings.presets import with_preset
 from decoding_lab.settings.request import Request, opening_record
-from decoding_lab.settings.seeds import draw_seed
 from decoding_lab.settings.validation import Definitions, message_of
 
 # These have the same name and meaning in vLLM.
@@ -19,7 +16,7 @@ SAMPLING = (
 )  # fmt: skip
 HONOURED = {
     *SAMPLING, "prompt", "messages", "with_prompt", "system_prompt", "max_new_tokens", "preset",
-    "continue_final_message", "chat_template_kwargs",
+    "continue_final_message", "chat_template_kwargs", "lane_name",
 }  # fmt: skip
 
 
@@ -33,18 +30,9 @@ def refuse_others(values: Definitions, honoured: Collection[str], flag: str) -> 
             )
 
 
-def resolve(
-    request: Request, defaults: dict[str, Any], generation_config: Mapping[str, Any]
-) -> tuple[Request, list[str]]:
-    """The request with every default in place, and warnings."""
-    request, warnings = with_preset(request, generation_config)
-    warnings += idle_prompt_settings(request, defaults)
-    request = request.with_defaults({**defaults, "seed": draw_seed()})
-    request.conversation()
-    return request, warnings
-
-
 class ExternalRun:
+    """A `Run` that is told its pieces as they arrive."""
+
     def __init__(self, request: Request, model: dict[str, Any], warnings: Sequence[str]) -> None:
         self.is_done = False
         self.error: Exception | None = None
@@ -73,6 +61,7 @@ class ExternalRun:
         if isinstance(outcome, str) and outcome not in ("stop", "length", "cancelled"):
             outcome = LabError(f"The answer ended early, with the reason {outcome!r}.")
         if isinstance(outcome, Exception):
+            log_if_unexpected(outcome, "in an answer")
             self.error, self._reason = outcome, "error"
         else:
             self._reason = outcome  # type: ignore[assignment]

@@ -1,5 +1,6 @@
 """A running vLLM, llama.cpp or other OpenAI-compatible server. It applies its own chat template."""
 
+import copy
 import json
 import os
 import threading
@@ -10,15 +11,18 @@ import httpx
 import tenacity
 from httpx_sse import EventSource
 
-from decoding.protocol import LabError, in_brief
-from decoding_lab.backends import external
-from decoding_lab.backends.external import ExternalRun
-from decoding_lab.backends.protocol import Run, Unavailable
+from decoding.protocol import LabError, Unavailable, in_brief
+from decoding_lab.backends.base import Backend, Delivery, Run
+from decoding_lab.backends.external import HONOURED, SAMPLING, ExternalRun, refuse_others
+from decoding_lab.backends.overview import ModelInfo, Overview
+from decoding_lab.settings.definitions import BASE
 from decoding_lab.settings.model_flags import ModelSettings
 from decoding_lab.settings.presets import wants_rest_of_context
 from decoding_lab.settings.request import Request, with_system
+from decoding_lab.settings.resolving import resolve
 
 FLAGS = {"vllm_url", "vllm_timeout", "base_model", "lora_model", "max_batch_size"}
+DEFAULTS = {"with_prompt": True}
 ATTEMPTS, FIRST_PAUSE_SECONDS, CONNECT_SECONDS = 5, 0.5, 10
 PASSING_STATUSES = {408, 429, 502, 503, 504}
 KNOWN_SERVERS = ("vllm", "llamacpp", "decoding-lab")  # by `owned_by`
@@ -39,18 +43,17 @@ def _raise_for_status(response: httpx.Response, url: str) -> None:
     raise kind(f"{url} answered {response.status_code}: {detail}{hint}")
 
 
-class Remote:
-    """Both the prepared and the loaded back end."""
+class Remote(Backend):
+    """A client of the server at `vllm_url`. Each answer is fetched on a thread of its own."""
 
     def __init__(self, flags: ModelSettings) -> None:
-        external.refuse_others(flags, FLAGS | {"draft_base_model"}, "vllm_url")
+        refuse_others(flags, FLAGS | {"draft_base_model"}, "vllm_url")
         if flags.draft:
             raise LabError(
                 "With vllm_url the server chooses the draft. Leave draft_base_model out."
             )
         self.flags = flags
-        self.warnings: list[str] = []
-        self.description: dict[str, Any] = {}
+        self._description: dict[str, Any] = {}
         self._url = (flags.vllm_url or "").rstrip("/").removesuffix("/v1") + "/v1"
         key = os.environ.get("VLLM_API_KEY")
         self._client = httpx.Client(
@@ -63,15 +66,11 @@ class Remote:
         self._runs: set[ExternalRun] = set()
         self._served: dict[str, Any] = {}
 
-    @property
-    def setup(self) -> Self:
-        return self
-
-    def defaults(self, request: Request) -> dict[str, Any]:
-        return {"with_prompt": True}
+    def describe(self) -> Overview:
+        return Overview(self._description, {BASE: ModelInfo(self._description, DEFAULTS)})
 
     def check(self, request: Request) -> None:
-        external.refuse_others(request, external.HONOURED, "vllm_url")
+        refuse_others(request, HONOURED, "vllm_url")
         if request.preset == "model":
             raise LabError("preset model needs the model's files, and vllm_url has none here.")
 
@@ -90,19 +89,19 @@ class Remote:
         if missing := [name for name in (base, flags.lora_model) if name and name not in served]:
             raise LabError(f"{self._url} does not serve {missing[0]}, only {', '.join(served)}.")
         self._served = served[flags.lora_model or base]
-        self.description = flags.describe(base_model=base, device=self._url)
+        self._description = flags.describe(base_model=base, device=self._url)
         return self
 
     def measure(self, request: Request) -> None:
         return None
 
-    def plan(self, request: Request, starts_warm: bool = False) -> Callable[[], Run]:
+    def plan(self, request: Request, delivery: Delivery) -> Callable[[], Run]:
         self.check(request)
-        request, warnings = external.resolve(request, self.defaults(request), {})
+        request, warnings = resolve(request, DEFAULTS, {}, {})
         body, doubts = self._body(request)
 
         def start() -> Run:
-            run = ExternalRun(request, self.description, warnings + doubts)
+            run = ExternalRun(request, self._description, warnings + doubts)
             self._runs.add(run)
             threading.Thread(target=self._fetch, args=(run, body), daemon=True).start()
             return run
@@ -110,7 +109,7 @@ class Remote:
         return start
 
     def _body(self, request: Request) -> tuple[dict[str, Any], list[str]]:
-        body = request.model_dump(mode="json", include=set(external.SAMPLING), exclude_none=True)
+        body = request.model_dump(mode="json", include=set(SAMPLING), exclude_none=True)
         body.update(model=self._served["id"], max_tokens=request.max_new_tokens, stream=True)
         if wants_rest_of_context(request):
             body["max_tokens"] = None
@@ -203,6 +202,11 @@ class Remote:
         with self._news:
             self._news.wait(0.05)
 
-    def close(self, reason: str) -> None:
+    def fork(self) -> Self:
+        twin = copy.copy(self)
+        twin._runs = set()
+        return twin
+
+    def abort(self, reason: str) -> None:
         for run in self._runs.copy():
             run.end(Unavailable(reason))

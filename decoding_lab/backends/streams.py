@@ -2,15 +2,33 @@
 
 import threading
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from typing import Any
 
-from decoding_lab.backends.protocol import Backend, Run
+from decoding_lab.backends.base import Backend, Delivery, Run
 from decoding_lab.records import Record
+from decoding_lab.settings.lanes import check_lanes
 
 Stream = Generator[Record, None, None]
 
 
-def follow(backend: Backend, start: Callable[[], Run], cancel: threading.Event | None) -> Stream:
+def open_lanes(
+    backend: Backend, requests: Sequence[Mapping[str, Any]], cancel: threading.Event | None = None
+) -> list[Stream]:
+    """Every lane is checked before any runs. Each is timed from when its prompt has been read,
+    as the later ones find that prompt in the cache."""
+    delivery = Delivery(object(), is_streamed=True, starts_warm=len(requests) > 1)
+    starts = check_lanes(requests, lambda request: backend.plan(request, delivery))
+    return [_follow(backend, start, cancel) for start in starts]
+
+
+def open_stream(
+    backend: Backend, request: Mapping[str, Any], cancel: threading.Event | None = None
+) -> Stream:
+    return open_lanes(backend, [request], cancel)[0]
+
+
+def _follow(backend: Backend, start: Callable[[], Run], cancel: threading.Event | None) -> Stream:
     run, reported = start(), 0
     try:
         yield run.record(is_final=False)

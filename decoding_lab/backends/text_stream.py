@@ -6,7 +6,7 @@ from typing import Any
 
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-from decoding_lab.results.reasoning import settled
+from decoding_lab.results.reasoning import settled_length
 
 INCOMPLETE = "\ufffd"
 LONGEST_CHARACTER = 4  # bytes, and so tokens
@@ -55,6 +55,12 @@ class TokenNames(dict[int, str]):
 
 
 class TextStream:
+    """Decodes each token once, and ends the text at a stop string.
+
+    tokenizers' `DecodeStream` would not do: it loses whole characters that share a last token with
+    part of another, raises on invalid bytes, and needs a tokenizer written in Rust.
+    """
+
     def __init__(
         self,
         tokenizer: Any,
@@ -70,6 +76,7 @@ class TextStream:
         self._end_tokens = end_tokens
         self._ignore_end = ignore_end
         self._text = ""
+        self._settled = 0  # no stop string can begin before this
         self._restart(_last_characters(tokenizer, follows))
 
     def _restart(self, anchor: list[int]) -> None:
@@ -90,14 +97,16 @@ class TextStream:
             self._restart(self._pending)
         self.pieces.append(piece)
         text = self._text + piece
-        starts = [text.find(stop, max(len(self._text) - len(stop), 0)) for stop in self._stops]
+        starts = [text.find(stop, self._settled) for stop in self._stops]
         found = [start for start in starts if start >= 0]
         self._text = text[: min(found)] if found else text
+        if not found:
+            self._settled = settled_length(text, self._stops, self._settled)
         return bool(found)
 
     def settled_text(self) -> str:
         """The text so far, short of whatever may turn out to begin a stop string."""
-        return settled(self._text, self._stops)
+        return self._text[: self._settled]
 
     def final_text(self) -> str:
         """Without the bytes of a character that the answer's end cut short."""

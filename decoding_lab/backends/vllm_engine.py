@@ -1,22 +1,26 @@
 """vLLM in this process. Prompts are templated here, as for the built-in engine."""
 
+import gc
 import importlib
 import importlib.util
 import os
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cached_property
 from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from decoding.protocol import LabError
-from decoding_lab.backends import external
-from decoding_lab.backends.external import ExternalRun
-from decoding_lab.backends.protocol import Run, Unavailable
+from decoding.protocol import LabError, Unavailable, log_if_unexpected
+from decoding_lab.backends.base import Backend, Delivery, Run
+from decoding_lab.backends.external import HONOURED, SAMPLING, ExternalRun, refuse_others
+from decoding_lab.backends.overview import ModelInfo, Overview
+from decoding_lab.settings.definitions import BASE
 from decoding_lab.settings.model_flags import ModelSettings
 from decoding_lab.settings.presets import LONGEST_OPEN_ANSWER, wants_rest_of_context
 from decoding_lab.settings.request import Request
+from decoding_lab.settings.resolving import resolve
 from models.loading.spec import ModelSpec
 
 if TYPE_CHECKING:  # a refusal need not wait for torch and transformers
@@ -33,23 +37,18 @@ LONGEST_THAT_FITS = -1
 LIMITS = {"temperature": 2, "presence_penalty": 2, "frequency_penalty": 2}
 
 
-class Vllm:
-    """Both the prepared and the loaded back end."""
+class Vllm(Backend):
+    """vLLM's own engine, stepped by whoever waits for an answer."""
 
     def __init__(self, flags: ModelSettings) -> None:
-        external.refuse_others(flags, FLAGS, "use_vllm")
+        refuse_others(flags, FLAGS, "use_vllm")
         if flags.dtype == "int8":
             raise LabError("dtype int8 belongs to the built-in engine, and use_vllm lacks it.")
         self.flags = flags
-        self.warnings: list[str] = []
-        self.description = flags.describe(draft_dtype=flags.draft and flags.dtype, device="vllm")
+        self._description = flags.describe(draft_dtype=flags.draft and flags.dtype, device="vllm")
         self._runs: dict[str, ExternalRun] = {}
         self._names = map(str, count())
         self._lock = threading.RLock()  # vLLM's engine is not for several threads
-
-    @property
-    def setup(self) -> Self:
-        return self
 
     @cached_property
     def _checkpoint(self) -> "Checkpoint":
@@ -66,12 +65,22 @@ class Vllm:
             )
         )
 
-    def defaults(self, request: Request) -> dict[str, Any]:
-        return {"with_prompt": bool(self._checkpoint.prompter.is_for_chat or request.messages)}
+    def describe(self) -> Overview:
+        checkpoint = self._checkpoint
+        info = ModelInfo(
+            self._description,
+            {"with_prompt": checkpoint.prompter.is_for_chat},
+            generation_config=checkpoint.generation_config,
+            tokenizer=checkpoint.tokenizer,
+        )
+        return Overview(self._description, {BASE: info})
+
+    def _defaults(self, request: Request) -> dict[str, Any]:
+        return self.describe().models[BASE].defaults_for(request)
 
     def check(self, request: Request) -> None:
-        honoured = external.HONOURED | {"speculative_sampling", "draft_k"}
-        external.refuse_others(request, honoured, "use_vllm")
+        honoured = HONOURED | {"speculative_sampling", "draft_k"}
+        refuse_others(request, honoured, "use_vllm")
         for name, limit in LIMITS.items():
             if abs(getattr(request, name)) > limit:
                 raise LabError(f"With use_vllm, {name} cannot go past {limit}.")
@@ -121,8 +130,9 @@ class Vllm:
         os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
         with hub.reading(f"{self.flags.base_model} in vLLM"):
             self._vllm = importlib.import_module("vllm")
-            self._llm = self._vllm.LLM(**self.engine_arguments())
-            self._engine, self._adapter = self._llm.llm_engine, None
+            self._llm: Any = self._vllm.LLM(**self.engine_arguments())
+            self._engine: Any = self._llm.llm_engine
+            self._adapter = None
             self._limit: int = self._engine.model_config.max_model_len
             if name := self.flags.lora_model:
                 path = str(Path(name).resolve()) if Path(name).is_dir() else name
@@ -133,19 +143,19 @@ class Vllm:
     def _encode(self, request: Request) -> "Encoded":
         from decoding_lab.backends.encoding import encode_request
 
-        request = request.with_defaults(self.defaults(request))
+        request = request.with_defaults(self._defaults(request))
         return encode_request(request, self._checkpoint, self._limit)
 
     def measure(self, request: Request) -> tuple[int, int]:
         return len(self._encode(request).prompt), self._limit
 
-    def plan(self, request: Request, starts_warm: bool = False) -> Callable[[], Run]:
+    def plan(self, request: Request, delivery: Delivery) -> Callable[[], Run]:
         from decoding_lab.backends.encoding import check_length
 
         self.check(request)
         stated, encoded = self._checkpoint.generation_config, self._encode(request)
-        request, warnings = external.resolve(request, self.defaults(request), stated)
-        tokens, warnings = encoded.prompt, warnings + encoded.warnings
+        request, warnings = resolve(request, self._defaults(request), {}, stated)
+        tokens, warnings = encoded.prompt, [*warnings, *encoded.warnings]
         room = self._limit - check_length("prompt", tokens, self._limit, self.flags.base_model)
         if wants_rest_of_context(request):
             request = request.model_copy(update={"max_new_tokens": min(room, LONGEST_OPEN_ANSWER)})
@@ -153,7 +163,7 @@ class Vllm:
             warnings.append("With a draft loaded, vLLM speculates for every request.")
 
         def start() -> Run:
-            run = ExternalRun(request, self.description, warnings)
+            run = ExternalRun(request, self._description, warnings)
             run.counts["prompt_tokens"] = len(tokens)
             run.starts_in_reasoning = encoded.starts_in_reasoning
             with self._lock:
@@ -162,7 +172,7 @@ class Vllm:
                     parameters = self._vllm.SamplingParams(
                         max_tokens=request.max_new_tokens,
                         output_kind=self._vllm.sampling_params.RequestOutputKind.DELTA,
-                        **request.model_dump(include=set(external.SAMPLING)),
+                        **request.model_dump(include=set(SAMPLING)),
                     )
                     prompt = {"prompt_token_ids": tokens}
                     self._engine.add_request(name, prompt, parameters, lora_request=self._adapter)
@@ -184,7 +194,8 @@ class Vllm:
             try:
                 outputs = self._engine.step() if self._runs else []
             except Exception as error:
-                self.close(f"vLLM failed: {error}")
+                log_if_unexpected(error, "in vLLM")
+                self.abort(f"vLLM failed: {error}")
                 return
             for output in outputs:
                 if run := self._runs.get(output.request_id):
@@ -193,7 +204,14 @@ class Vllm:
                     if output.finished:
                         self._runs.pop(output.request_id).end(piece.finish_reason)
 
-    def close(self, reason: str) -> None:
+    def abort(self, reason: str) -> None:
         with self._lock:
-            while self._runs:
-                self._runs.popitem()[1].end(Unavailable(reason))
+            for name, run in list(self._runs.items()):
+                run.end(Unavailable(reason))
+                with suppress(Exception):  # the engine itself may be what failed
+                    self._abort(name)
+
+    def close(self, reason: str, successor: Backend | None = None) -> None:
+        self.abort(reason)
+        self._llm = self._engine = None
+        gc.collect()

@@ -5,11 +5,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from decoding.protocol import LabError
-from decoding_lab.lab import Lab, built_in
+from decoding_lab.backends import Backend, last, open_stream
 
 
 @dataclass(frozen=True)
 class Timing:
+    """One answer's tokens and speed."""
+
     token_ids: list[int]
     first_token_seconds: float | None
     tokens_per_second: float | None
@@ -29,6 +31,8 @@ Jobs = list[tuple[list[int], int]]  # each one's prompt, and how many tokens to 
 
 @dataclass(frozen=True)
 class Throughput:
+    """The tokens and time of many jobs."""
+
     tokens: int
     seconds: float
     prompt_seconds: float | None  # the part spent reading prompts, where it can be told
@@ -36,6 +40,8 @@ class Throughput:
 
 @dataclass(frozen=True)
 class Contender:
+    """An engine under some settings."""
+
     name: str
     run: Callable[[dict[str, Any]], Timing]  # takes a request
     overrides: dict[str, Any]
@@ -53,10 +59,12 @@ def modes(guidance: dict[str, Any], speculation: dict[str, Any]) -> dict[str, di
     }
 
 
-def own_contender(lab: Lab, name: str, overrides: dict[str, Any], is_slow: bool) -> Contender:
+def own_contender(
+    backend: Backend, name: str, overrides: dict[str, Any], is_slow: bool
+) -> Contender:
     def run(request: dict[str, Any]) -> Timing:
-        built_in(lab).engine.forget()  # peers start cold too
-        record = lab.generate(**request)
+        backend.clear_prefix_cache()  # peers start cold too
+        record = last(open_stream(backend, request))
         if "error" in record:
             raise LabError(f"{name} failed: {record['error']}")
         stats = record["stats"]

@@ -6,19 +6,19 @@ from typing import Any
 
 import torch
 
-from decoding.engine.task import Task
-from decoding_lab.backends.built_in.planning import make_plan
-from decoding_lab.backends.built_in.setup import Setup
+from decoding.protocol import blaming
+from decoding_lab.backends import Backend, Tokenized
 from decoding_lab.bench.contenders import Timing
+from decoding_lab.settings.definitions import DRAFT
 from decoding_lab.settings.request import Request
 from decoding_lab.settings.validation import parse
-from models.loading import hub
-from models.loading.reference import load_reference
 
 
-def _task(request: dict[str, Any], setup: Setup) -> tuple[Task, list[int]]:
-    plan = make_plan(parse(Request, request), setup)
-    return plan.task, [] if plan.request.ignore_eos else sorted(setup.target.end_tokens)
+def _tokenize(request: dict[str, Any], backend: Backend) -> tuple[Tokenized, list[int]]:
+    """The request's tokens, and those that end its answer."""
+    asked = backend.tokenize(parse(Request, request))
+    ends = backend.describe().models[asked.request.use_model].end_tokens
+    return asked, [] if asked.request.ignore_eos else sorted(ends)
 
 
 class Arrivals:
@@ -38,70 +38,72 @@ class Arrivals:
 
 
 class TransformersPeer:
-    def __init__(self, setup: Setup, dtype: str, with_draft: bool) -> None:
-        self._setup = setup
-        floats = torch.bfloat16 if dtype == "int8" else getattr(torch, dtype)
-        self.model = load_reference(setup.target, setup.hardware, floats)
-        draft = setup.draft if with_draft else None
-        self._draft = draft and load_reference(draft, setup.hardware, floats)
+    """transformers' `generate` on the model `name`."""
+
+    def __init__(self, backend: Backend, name: str, with_draft: bool) -> None:
+        self._backend, info = backend, backend.describe().models[name]
+        self.model = backend.load_reference(name, info.float_dtype)
+        has_draft = with_draft and info.facts["has_draft"]
+        self._draft = backend.load_reference(DRAFT, info.float_dtype) if has_draft else None
 
     def run(self, request: dict[str, Any]) -> Timing:
-        task, end_tokens = _task(request, self._setup)
-        sampling, device = task.sampling, self.model.device
+        asked, end_tokens = _tokenize(request, self._backend)
+        sampling, device, (tokens, *negative) = asked.request, self.model.device, asked.prompts
         options: dict[str, Any] = {"do_sample": sampling.temperature > 0}
         if sampling.temperature:
             names = ("temperature", "top_k", "top_p", "typical_p")
             options |= {name: getattr(sampling, name) for name in names}
             options["min_p"] = sampling.min_p or None
-        if task.guidance:
-            options["guidance_scale"] = task.guidance.scale
-            negative = torch.tensor([task.guidance.negative_prompt], device=device)
-            options["negative_prompt_ids"] = negative
-        if task.speculation and self._draft:
+        if negative:
+            options["guidance_scale"] = sampling.guidance_scale
+            options["negative_prompt_ids"] = torch.tensor(negative, device=device)
+        if sampling.speculative_sampling and self._draft:
             options["assistant_model"] = self._draft
-        elif task.speculation:
+        elif sampling.speculative_sampling:
             options["prompt_lookup_num_tokens"] = 10
         torch.manual_seed(sampling.seed)
-        prompt, arrivals = torch.tensor([task.prompt], device=device), Arrivals()
+        prompt, arrivals = torch.tensor([tokens], device=device), Arrivals()
         started = time.perf_counter()
         output = self.model.generate(
             input_ids=prompt,
             attention_mask=torch.ones_like(prompt),
-            max_new_tokens=task.max_tokens,
+            max_new_tokens=asked.max_tokens,
             repetition_penalty=sampling.repetition_penalty,
             eos_token_id=end_tokens or None,
             pad_token_id=0,
             streamer=arrivals,
             **options,
         )
-        return Timing.of(output[0, len(task.prompt) :].tolist(), started, arrivals.times)
+        return Timing.of(output[0, len(tokens) :].tolist(), started, arrivals.times)
 
 
 class LlamaCppPeer:
-    def __init__(self, setup: Setup, gguf: Path, context: int) -> None:
+    """llama.cpp, through its Python binding."""
+
+    def __init__(self, backend: Backend, gguf: Path, context: int) -> None:
         from llama_cpp import Llama  # optional
 
-        self._setup = setup
+        self._backend = backend
         threads = torch.get_num_threads()
-        with hub.reading(f"{gguf} in llama.cpp"):
+        with blaming(f"Could not load {gguf} in llama.cpp"):
             self._model = Llama(
                 str(gguf),
                 n_ctx=context,
                 n_threads=threads,
                 n_threads_batch=threads,
-                n_gpu_layers=0 if setup.hardware.kind == "cpu" else -1,
+                n_gpu_layers=0 if backend.describe().description["device"] == "cpu" else -1,
                 last_n_tokens_size=context,
                 verbose=False,
             )
 
     def run(self, request: dict[str, Any]) -> Timing:
-        task, end_tokens = _task(request, self._setup)
-        sampling = task.sampling
+        asked, end_tokens = _tokenize(request, self._backend)
+        sampling = asked.request
         self._model.reset()
-        self._model.set_seed(sampling.seed % 2**32)
+        self._model.set_seed((sampling.seed or 0) % 2**32)
         tokens, arrivals, started = [], [], time.perf_counter()
         for token in self._model.generate(
-            task.prompt,
+            asked.prompts[0],
             temp=sampling.temperature,
             top_k=sampling.top_k,
             top_p=sampling.top_p,
@@ -111,6 +113,6 @@ class LlamaCppPeer:
         ):
             tokens.append(token)
             arrivals.append(time.perf_counter())
-            if token in end_tokens or len(tokens) == task.max_tokens:
+            if token in end_tokens or len(tokens) == asked.max_tokens:
                 break
         return Timing.of(tokens, started, arrivals)

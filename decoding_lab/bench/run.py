@@ -6,12 +6,12 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from decoding_lab.backends.built_in.planning import make_plan
+from decoding_lab.backends import Backend, last, open_stream
 from decoding_lab.bench import machine
 from decoding_lab.bench.contenders import Contender, own_contender
 from decoding_lab.bench.peers import LlamaCppPeer, TransformersPeer
 from decoding_lab.bench.prompts import Prompt
-from decoding_lab.lab import Lab, built_in
+from decoding_lab.settings.definitions import BASE
 from decoding_lab.settings.request import Request
 from decoding_lab.settings.validation import parse
 
@@ -30,16 +30,15 @@ class Lineup:
     subset_size: int
 
 
-def _peers(lab: Lab, lineup: Lineup, context: int) -> list[Contender]:
-    setup = built_in(lab).setup
+def _peers(backend: Backend, model: str, lineup: Lineup, context: int) -> list[Contender]:
     peers = []
     if lineup.transformers:
         assists = any(s.get("speculative_sampling") for s in lineup.transformers.values())
-        peer = TransformersPeer(setup, lab.model["dtype"], with_draft=assists)
+        peer = TransformersPeer(backend, model, with_draft=assists)
         peers += [Contender(name, peer.run, s, True) for name, s in lineup.transformers.items()]
     if lineup.gguf:
         peers.append(
-            Contender("llama.cpp", LlamaCppPeer(setup, lineup.gguf, context).run, {}, True)
+            Contender("llama.cpp", LlamaCppPeer(backend, lineup.gguf, context).run, {}, True)
         )
     return peers
 
@@ -52,34 +51,35 @@ def _subset(prompts: Sequence[Prompt], size: int) -> list[Prompt]:
 
 
 def run_bench(
-    lab: Lab,
+    backend: Backend,
     prompts: Sequence[Prompt],
     shared: Mapping[str, Any],
     lineup: Lineup,
     repeats: int,
     progress: Callable[[str], None],
 ) -> dict[str, Any]:
-    backend = built_in(lab)
-    setup = backend.setup
-    device = lab.model["device"]
-    contenders = [own_contender(lab, name, s, False) for name, s in lineup.own.items()]
-    contenders += [own_contender(lab, name, s, True) for name, s in lineup.on_subset.items()]
+    overview, model = backend.describe(), shared.get("use_model", BASE)
+    device = overview.description["device"]
+    contenders = [own_contender(backend, name, s, False) for name, s in lineup.own.items()]
+    contenders += [own_contender(backend, name, s, True) for name, s in lineup.on_subset.items()]
     requests = [{**shared, **c.overrides, "prompt": p.text} for c in contenders for p in prompts]
-    tasks = [make_plan(parse(Request, request), setup, backend).task for request in requests]
+    tasks = [backend.tokenize(parse(Request, request)) for request in requests]
 
     progress("Warming up")
     cache_tokens, heaviest = max(
         zip((task.cache_tokens for task in tasks), requests, strict=True),
         key=lambda pair: (pair[0], bool(pair[1].get("speculative_sampling"))),
     )
-    lab.generate(**heaviest)
+    last(open_stream(backend, heaviest))
     memory = {
         "peak_bytes": machine.peak_memory(device),  # before any peer has loaded
-        "weight_bytes": setup.weight_bytes,
-        "target_weight_bytes": backend.target.weight_bytes,
-        "kv_bytes": cache_tokens * backend.kv_token_bytes,
+        "weight_bytes": overview.weight_bytes,
+        "target_weight_bytes": overview.models[model].bytes_read,
+        "kv_bytes": cache_tokens * overview.kv_token_bytes,
     }
-    contenders += _peers(lab, lineup, max(len(t.prompt) + t.max_tokens for t in tasks) + 64)
+    contenders += _peers(
+        backend, model, lineup, max(len(t.prompts[0]) + t.max_tokens for t in tasks) + 64
+    )
     for contender in contenders:
         contender.run({**shared, **contender.overrides, **WARM_UP})
 
@@ -96,7 +96,7 @@ def run_bench(
     return {
         "format": BENCH_FORMAT,
         "hardware": machine.describe_hardware(device),
-        "model": lab.model,
+        "model": overview.models[model].description,
         "settings": dict(shared),
         "contenders": {contender.name: contender.overrides for contender in contenders},
         "memory": {**memory, "bytes_per_second": median(bandwidths)},

@@ -4,12 +4,13 @@ from collections.abc import Generator, Iterable
 from dataclasses import dataclass, field
 from typing import cast
 
-from decoding.protocol import LabError
-from decoding_lab.backends.protocol import Backend, Run, Unavailable
+from decoding.protocol import LabError, Unavailable
+from decoding_lab.backends import Backend, Delivery, Run
 from decoding_lab.bulk.passages import add_passages
 from decoding_lab.bulk.questions import Questions
 from decoding_lab.bulk.rows import Row, find_field
 from decoding_lab.records import Record, blank_record
+from decoding_lab.settings.definitions import BASE
 from decoding_lab.settings.request import Request
 from decoding_lab.settings.validation import parse
 
@@ -35,20 +36,22 @@ def _start(backend: Backend, row: Row, questions: Questions) -> tuple[Run, list[
         request, warnings = add_passages(
             request, passages, source.num_ctx, source.max_seq_length, backend
         )
-    return backend.plan(request)(), warnings
+    return backend.plan(request, Delivery(caller=id(questions)))(), warnings
 
 
 def _refusal(backend: Backend, row: Row, questions: Questions, error: LabError) -> Record:
     settings = questions.request(row)
     asked = {name: settings.pop(name) for name in ("prompt", "messages") if name in settings}
-    record = blank_record(dict(backend.description), settings)
+    models = backend.describe().models
+    model = models.get(str(settings.get("use_model")), models[BASE])
+    record = blank_record(dict(model.description), settings)
     record["finish_reason"], record["error"] = "error", str(error)
     return cast(Record, {**record, **asked})
 
 
 def answer_rows(backend: Backend, rows: Iterable[Row], questions: Questions) -> Steps:
     """Raises if a server goes away: its rows are not at fault, and can be resumed."""
-    waiting, places = iter(rows), backend.description["max_batch_size"]
+    waiting, places = iter(rows), backend.flags.max_batch_size
     running: dict[Run, tuple[Row, list[str]]] = {}
     try:
         while True:

@@ -11,12 +11,11 @@ from typing import Any
 
 from huggingface_hub import get_token
 
-from decoding.protocol import LabError, in_brief
-from decoding_lab.backends.protocol import Backend, Unavailable
+from decoding.protocol import LabError, Unavailable, in_brief, log
+from decoding_lab.backends import Backend, prepare
 from decoding_lab.bulk.answering import Step, Steps, answer_rows
 from decoding_lab.bulk.questions import Questions
 from decoding_lab.bulk.rows import Row
-from decoding_lab.lab import prepare
 from decoding_lab.records import Record
 from decoding_lab.settings.model_flags import ModelSettings
 
@@ -26,6 +25,8 @@ PLACEMENT_SECONDS = 60  # to wait while Ray can place no worker at all
 
 
 class Worker:
+    """A Ray actor with its own copy of the models."""
+
     def __init__(self, flags: ModelSettings) -> None:
         self._flags = flags
         self._backend: Backend | None = None
@@ -59,6 +60,8 @@ def _shares(nodes: list[dict[str, float]], workers: int | None, only_cpu: bool) 
 
 
 class Cluster:
+    """A connection to Ray, and the workers that it starts there."""
+
     def __init__(self, address: str, workers: int | None, flags: ModelSettings) -> None:
         if not flags.is_built_in or flags.gpus:
             raise LabError(
@@ -126,6 +129,8 @@ class Cluster:
                     finished += ray.get(call)
                     idle.append(worker)
                 except ray.exceptions.RayTaskError as error:
+                    if not isinstance(error.cause, LabError):
+                        log.error("Unexpected error on a Ray worker", exc_info=error)
                     raise LabError(f"On a Ray worker: {error.cause}") from None
                 except ray.exceptions.RayError as error:
                     if deaths == RETRIES or not chunk:

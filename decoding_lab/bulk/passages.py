@@ -4,7 +4,7 @@ from bisect import bisect_left
 from typing import Any
 
 from decoding.protocol import LabError
-from decoding_lab.backends.protocol import Backend
+from decoding_lab.backends import Backend
 from decoding_lab.settings.definitions import LONGEST_TEXT
 from decoding_lab.settings.request import Request
 
@@ -41,7 +41,8 @@ def add_passages(
     """The request with its passages, trimmed from their end if need be; and warnings."""
     if not isinstance(passages, list):
         raise LabError("num_ctx needs a list of passages in ctxs, and this row has none.")
-    is_chatqa = backend.setup.flags.chat_template == "chatqa" and request.with_prompt is not False
+    model = backend.describe().model(request.use_model)
+    is_chatqa = model.description["chat_template"] == "chatqa" and request.with_prompt is not False
     text = "\n\n".join(_passage(passage, is_chatqa) for passage in passages[:count])[:LONGEST_TEXT]
     add = _as_context if is_chatqa else _before_question
 

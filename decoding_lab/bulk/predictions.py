@@ -11,7 +11,7 @@ from typing import Any
 
 from decoding.protocol import LabError
 from decoding_lab.records import RECORD_FORMAT, Record
-from decoding_lab.settings.definitions import Settings
+from decoding_lab.settings.definitions import BASE, Settings
 from decoding_lab.settings.model_flags import LOCAL_FLAGS, ModelSettings
 from decoding_lab.settings.presets import left_to_preset
 from decoding_lab.settings.validation import parse
@@ -71,6 +71,8 @@ def is_replaceable(file: Path, shared: Mapping[str, Any], flags: ModelSettings) 
         stored = json.loads(file.read_bytes())
         # A file from an earlier release lacks the settings that have been added since.
         theirs = ModelSettings.model_construct().model_dump() | stored.pop("model")
+        name = shared.get("use_model", BASE)
+        flags = flags.only(name, with_draft=name == BASE or bool(theirs["draft_base_model"]))
         model = flags.model_dump(exclude=LOCAL_FLAGS).items()
         is_same_model = all(value in ("auto", None, theirs[name]) for name, value in model)
         is_same_model &= all(theirs[name] == getattr(flags, name) for name in NOT_RESOLVED)
@@ -81,12 +83,15 @@ def is_replaceable(file: Path, shared: Mapping[str, Any], flags: ModelSettings) 
 
 
 class Predictions:
+    """The output of a run, written a record at a time."""
+
     def __init__(
         self, path: Path, shared: Mapping[str, Any], columns: Sequence[str], settings: Sequence[str]
     ) -> None:
         """`columns` are the input's fields that pass through, and `settings` its other ones."""
         self._path, self._shared, self._columns = path, shared, columns
         self._settings = [name for name in settings if name not in OWN_COLUMNS]
+        self._names_model = False
         self._ending = path.suffix.lower()
         self._file = path.open("wb")
         if self._ending == ".csv":
@@ -111,10 +116,13 @@ class Predictions:
         pair = {"Input": asked, "Output": record["text"]}
         if "error" in record:
             pair["Error"] = record["error"]
-        if is_first := not self._file.tell():
+        is_first, model = not self._file.tell(), self._shared.get("use_model", BASE)
+        # Rows may choose their own models. The file names the shared one, once it has answered.
+        if is_first or (not self._names_model and record["settings"].get("use_model") == model):
+            self._names_model = record["settings"].get("use_model", BASE) == model
             config = _dump({**_config(self._shared), "model": record["model"]}, indent=2)
             self._path.with_name(CONFIG_NAME).write_bytes(_encode(config + "\n"))
-        else:
+        if not is_first:
             self._file.seek(-len(LIST_END), os.SEEK_CUR)
         self._file.write((b"[\n" if is_first else b",\n") + _encode(_dump(pair)) + LIST_END)
 

@@ -9,7 +9,7 @@ from typing import Any, TextIO
 
 from pydantic_core import to_jsonable_python
 
-from decoding.protocol import LabError, in_brief
+from decoding.protocol import LabError, in_brief, log
 from decoding_lab.bulk.delimited import is_table, read_delimited
 from decoding_lab.bulk.json_rows import read_json, read_json_lines
 from decoding_lab.bulk.rows import BYTE_ORDER_MARK, Row, is_setting, plain_name, prompt_field
@@ -136,6 +136,7 @@ def read_dataset(
         data = _load_dataset(name, config, split)
     except Exception as error:
         detail = in_brief(error.__cause__ or error)
+        log.info(f"Cannot load {name}", exc_info=True)
         raise LabError(f"Could not load the data set {name}: {detail}") from None
     if isinstance(data, dict):
         if len(data) > 1:

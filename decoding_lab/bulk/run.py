@@ -8,8 +8,7 @@ from typing import Any
 
 import filelock
 
-from decoding.protocol import LabError
-from decoding_lab.backends.protocol import Unavailable
+from decoding.protocol import LabError, Unavailable
 from decoding_lab.bulk.answering import Step, Steps
 from decoding_lab.bulk.journal import Journal
 from decoding_lab.bulk.predictions import Predictions, files_of, is_replaceable
@@ -28,6 +27,8 @@ RESUMING = "Finished rows are kept, and the same command resumes."
 
 
 class BulkRun:
+    """A source, the files that its answers go to, and how far it has come."""
+
     def __init__(
         self,
         source: Source,

@@ -13,7 +13,7 @@ from typing import Any
 import openpyxl
 from openpyxl.utils.escape import unescape
 
-from decoding.protocol import LabError, in_brief
+from decoding.protocol import LabError, in_brief, log
 from decoding_lab.bulk.header import SAMPLE_ROWS, Grid, credible_headers, filled, find_header
 from decoding_lab.bulk.rows import Row
 from decoding_lab.bulk.tables import Cells, table_rows
@@ -91,4 +91,5 @@ def read_workbook(path: Path, sheet_name: str | None, column: str | None) -> Ite
     except (LabError, OSError):
         raise
     except Exception as error:  # a broken archive or its XML may fail in many ways
+        log.info(f"Cannot read {path}", exc_info=True)
         raise LabError(f"{path} is not a sound Excel workbook: {in_brief(error)}") from None

@@ -10,9 +10,9 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from decoding.protocol import Logits
-from decoding_lab.backends.built_in.setup import Setup
+from decoding_lab.backends import Backend
 from decoding_lab.check.trials import Answer
-from models.loading.reference import load_reference
+from decoding_lab.settings.definitions import BASE
 
 HEADROOM = 1.3  # times the weights
 LEAST_ALLOWED_GAP = 0.002  # in log-probability
@@ -22,6 +22,8 @@ TOLERANCE = 3  # times the gap that errors of the type's own size cause
 
 @dataclass(frozen=True)
 class Agreement:
+    """How close an answer's trace is to transformers."""
+
     gap: float  # the mean, over the candidates of each token
     shortfall: float  # the most by which a greedy token scores below transformers' choice
 
@@ -32,18 +34,20 @@ def _log_softmax(logits: Logits) -> Logits:
 
 
 class Oracle:
-    def __init__(self, setup: Setup) -> None:
-        recipe, flags = setup.recipes[setup.target], setup.flags
-        fits = setup.target.parameters * 4 * HEADROOM < setup.hardware.free_bytes()
-        dtype = torch.float32 if fits and not recipe.is_quantized else recipe.float_dtype
-        self._model = load_reference(setup.target, setup.hardware, dtype)
-        epsilon = torch.finfo(recipe.float_dtype).eps
-        is_8bit = recipe.dtype == torch.int8 or flags.cache_8bit or flags.load_in_8bit
+    """The base model in transformers, and how far from it our logits may be."""
+
+    def __init__(self, backend: Backend) -> None:
+        base, flags = backend.describe().models[BASE], backend.flags
+        fits = base.parameters * 4 * HEADROOM < backend.free_bytes()
+        dtype = "float32" if fits and not base.is_quantized else base.float_dtype
+        self._model = backend.load_reference(BASE, dtype)
+        epsilon = torch.finfo(getattr(torch, base.float_dtype)).eps
+        is_8bit = flags.dtype == "int8" or flags.cache_8bit or flags.load_in_8bit
         self._layer_error = epsilon / 2 + INT8_ERROR * is_8bit
         # Large logits, as GPT-2's, round coarsely. The kernels round only what leads to them.
-        self._logit_error = epsilon / 8 if recipe.kernels and dtype == torch.float32 else epsilon
+        self._logit_error = epsilon / 8 if base.uses_kernels and dtype == "float32" else epsilon
         self._allowed: float | None = None
-        self._window = setup.window
+        self._window = flags.start_size + flags.recent_size if flags.enable_streaming else None
         self._known: dict[tuple[tuple[int, ...], bool], Logits] = {}
 
     @torch.inference_mode()
@@ -75,16 +79,16 @@ class Oracle:
 
     def can_judge(self, answer: Answer) -> bool:
         """transformers has neither our window nor our NTK scaling."""
-        length = max(map(len, answer.task.prompts)) + answer.task.max_tokens
-        slides = self._window and length > self._window.size
-        return not slides and answer.task.variant.ntk_alpha == 1
+        length = max(map(len, answer.asked.prompts)) + answer.asked.max_tokens
+        slides = self._window and length > self._window
+        return not slides and not answer.asked.stretches_rope
 
     def allowed_gap(self, answer: Answer) -> float:
         """Models differ widely in what rounding does to them, so that is measured, once."""
         if self._allowed is None:
-            text = answer.task.prompt, answer.record["token_ids"]
+            text = answer.asked.prompts[0], answer.record["token_ids"]
             logits, disturbed = self._logits(*text, True), self._run_with_errors(*text)
-            likeliest = np.argsort(-logits)[:, : answer.task.alternatives]
+            likeliest = np.argsort(-logits)[:, : answer.asked.request.top_logprobs]
             changes = np.abs(_log_softmax(logits) - _log_softmax(disturbed))
             swing = np.take_along_axis(changes, likeliest, axis=1).mean()
             spacing = self._logit_error * np.abs(logits.max(axis=1)).mean()
@@ -92,15 +96,15 @@ class Oracle:
         return self._allowed
 
     def compare(self, answer: Answer) -> Agreement:
-        task, ids, tokens = answer.task, answer.record["token_ids"], answer.record["tokens"]
+        asked, ids, tokens = answer.asked, answer.record["token_ids"], answer.record["tokens"]
         own, *negative = (
-            _log_softmax(self._logits(prompt, ids, task.variant.lora_scale != 0))
-            for prompt in task.prompts
+            _log_softmax(self._logits(prompt, ids, asked.request.lora_scale != 0))
+            for prompt in asked.prompts
         )
         ours = [[c["logprob"], c["negative_logprob"]] for t in tokens for c in (t, *t["top"])]
         places = [(row, c["id"]) for row, t in enumerate(tokens) for c in (t, *t["top"])]
         theirs = [[side[place] for side in (own, *negative)] for place in places]
-        gaps = np.abs(np.array(ours, dtype=float)[:, : len(task.prompts)] - theirs)
+        gaps = np.abs(np.array(ours, dtype=float)[:, : len(asked.prompts)] - theirs)
         shortfalls = own.max(axis=1) - own[range(len(ids)), ids]
-        shortfall = 0 if task.sampling.temperature else shortfalls.max()
+        shortfall = 0 if asked.request.temperature else shortfalls.max()
         return Agreement(float(gaps.mean()), float(shortfall))

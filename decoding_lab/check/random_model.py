@@ -11,7 +11,6 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast
 
 from decoding.protocol import LabError
-from models.loading.architecture import skeleton
 
 SHAPES = {  # hidden size, MLP size, layers, heads, KV heads
     "llama-tiny": (64, 128, 2, 4, 2),
@@ -49,7 +48,8 @@ def save_configuration(name: str, folder: Path) -> None:
 def save_weights(folder: Path) -> None:
     """A layer at a time, so that this takes little memory."""
     config = LlamaConfig.from_pretrained(folder)
-    weights = skeleton(AutoModelForCausalLM, config).state_dict()
+    with torch.device("meta"):
+        weights = AutoModelForCausalLM.from_config(config).state_dict()
     size, free = 2 * sum(w.numel() for w in weights.values()), shutil.disk_usage(folder).free
     if size > free:
         raise LabError(

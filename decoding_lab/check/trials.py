@@ -5,12 +5,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from decoding.engine.task import Task
 from decoding.protocol import LabError
-from decoding_lab.backends.built_in.planning import make_plan
-from decoding_lab.backends.streams import interleave
-from decoding_lab.lab import Lab, built_in
+from decoding_lab.backends import Backend, Tokenized, interleave, last, open_stream
 from decoding_lab.records import Record
+from decoding_lab.settings.definitions import BASE
 from decoding_lab.settings.request import Request
 from decoding_lab.settings.validation import parse
 
@@ -30,6 +28,8 @@ SPECULATIVE = {"speculative_sampling": True, "draft_k": 3}
 
 @dataclass(frozen=True)
 class Trial:
+    """A request that tries one mode."""
+
     name: str
     request: dict[str, Any]
     same_as: str | None = None  # the trial whose tokens this one must give
@@ -37,66 +37,68 @@ class Trial:
 
 @dataclass(frozen=True)
 class Answer:
+    """What a trial gave."""
+
     trial: Trial
-    task: Task
+    asked: Tokenized
     record: Record
 
 
 @dataclass(frozen=True)
 class Outcome:
+    """One line of the report, before it is judged."""
+
     name: str
     answers: list[Answer] = field(default_factory=list)
     tokens_per_second: float | None = None
     refusal: str | None = None  # why this model does not offer the mode
 
 
-def _trials(lab: Lab) -> Iterator[Trial]:
-    setup = built_in(lab).setup
+def _trials(backend: Backend) -> Iterator[Trial]:
+    base = backend.describe().models[BASE]
     yield Trial("greedy", GREEDY)
     yield Trial("sampling", SAMPLED)
-    if setup.target.prompter.is_for_chat:
+    if base.defaults["with_prompt"]:
         yield Trial("chat", SAMPLED | {"with_prompt": True})
     yield Trial("guidance", GUIDED)
     yield Trial("lookup speculation", SAMPLED | SPECULATIVE | {"drafter": "lookup"}, "sampling")
-    if setup.draft:
+    if base.facts["has_draft"]:
         yield Trial("draft speculation", SAMPLED | SPECULATIVE, "sampling")
     yield Trial("guidance with speculation", GUIDED | SPECULATIVE, "guidance")
     yield Trial("rejection", GREEDY | SPECULATIVE | {"verification": "rejection"}, "greedy")
-    if setup.target.adapter:
+    if base.facts["has_adapter"]:
         yield Trial("lora_scale 0", GREEDY | {"lora_scale": 0})
 
 
-def _alone(lab: Lab, trial: Trial) -> Outcome:
-    backend = built_in(lab)
+def _alone(backend: Backend, trial: Trial) -> Outcome:
     try:
-        task = make_plan(parse(Request, trial.request), backend.setup, backend).task
+        asked = backend.tokenize(parse(Request, trial.request))
     except LabError as error:
         if trial.request is GREEDY:  # nothing runs at all
             raise
         return Outcome(trial.name, refusal=str(error))
-    record = lab.generate(**trial.request)
-    return Outcome(trial.name, [Answer(trial, task, record)], record["stats"]["tokens_per_second"])
+    record = last(open_stream(backend, trial.request))
+    return Outcome(trial.name, [Answer(trial, asked, record)], record["stats"]["tokens_per_second"])
 
 
-def _together(lab: Lab, earlier: list[Answer]) -> Outcome:
+def _together(backend: Backend, earlier: list[Answer]) -> Outcome:
     started = time.perf_counter()
-    streams = [lab.stream(**answer.trial.request) for answer in earlier]
+    streams = [open_stream(backend, answer.trial.request) for answer in earlier]
     records = dict(interleave(streams, together=True))
     tokens = sum(record["stats"]["new_tokens"] for record in records.values())
     answers = [
-        Answer(replace(answer.trial, same_as=answer.trial.name), answer.task, records[index])
+        Answer(replace(answer.trial, same_as=answer.trial.name), answer.asked, records[index])
         for index, answer in enumerate(earlier)
     ]
     return Outcome("batch", answers, tokens / (time.perf_counter() - started))
 
 
-def run_trials(lab: Lab) -> Iterator[Outcome]:
-    engine = built_in(lab).engine
+def run_trials(backend: Backend) -> Iterator[Outcome]:
     plain: list[Answer] = []
-    for trial in _trials(lab):
-        engine.forget()
-        yield (outcome := _alone(lab, trial))
+    for trial in _trials(backend):
+        backend.clear_prefix_cache()
+        yield (outcome := _alone(backend, trial))
         plain += outcome.answers if trial.name not in ("chat", "rejection") else []
-    _alone(lab, Trial("reading the prompt", SAMPLED | {"max_new_tokens": 1}))
-    yield _alone(lab, Trial("cached prompt", SAMPLED, "sampling"))
-    yield _together(lab, plain)
+    _alone(backend, Trial("reading the prompt", SAMPLED | {"max_new_tokens": 1}))
+    yield _alone(backend, Trial("cached prompt", SAMPLED, "sampling"))
+    yield _together(backend, plain)

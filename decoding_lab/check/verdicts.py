@@ -15,6 +15,8 @@ TIE_GAPS = 3  # two scores this many allowed gaps apart may be swapped by roundi
 
 @dataclass(frozen=True)
 class Verdict:
+    """One line of the report."""
+
     name: str
     result: Literal["pass", "fail", "skip"]
     tokens_per_second: float | None = None
@@ -32,7 +34,7 @@ class _Finding:
 
 
 def _against_plain(answer: Answer, plain: Record, allowed: float) -> tuple[bool, str]:
-    if (index := first_difference(answer.record, plain)) is None:
+    if (index := first_difference(answer.record["token_ids"], plain["token_ids"])) is None:
         return True, ""
     margin = max(record["tokens"][index]["margin"] or 0 for record in (answer.record, plain))
     is_tie = margin < TIE_GAPS * allowed

@@ -1,6 +1,7 @@
 """The `decoding-lab` command."""
 
 import io
+import logging
 import os
 import sys
 from collections.abc import Sequence
@@ -8,7 +9,7 @@ from collections.abc import Sequence
 import cyclopts
 import pydantic
 
-from decoding.protocol import LabError
+from decoding.protocol import LabError, log
 from decoding_lab.cli.bench import bench
 from decoding_lab.cli.chat import chat
 from decoding_lab.cli.check import check
@@ -56,5 +57,8 @@ def run(arguments: Sequence[str]) -> int:
     return MISTAKE
 
 
-def main() -> None:
-    sys.exit(run(sys.argv[1:]))
+def main(arguments: Sequence[str] | None = None) -> None:
+    if os.environ.get("DECODING_LAB_TRACEBACKS"):
+        logging.basicConfig()
+        log.setLevel(logging.INFO)
+    sys.exit(run(sys.argv[1:] if arguments is None else arguments))

@@ -20,7 +20,7 @@ from decoding_lab.cli.flags import (
 )
 from decoding_lab.cli.outputs import check_output, writing
 from decoding_lab.cli.terminal import say
-from decoding_lab.settings.definitions import Settings, group_of
+from decoding_lab.settings.definitions import BASE, Settings, group_of
 from decoding_lab.settings.validation import parse
 
 PEER_MODES = {"plain": "plain", "guided": "guided", "assisted": "speculative"}
@@ -30,6 +30,7 @@ GUIDANCE = {"guidance_scale": 1.5, "negative_prompt": "Give a vague and unhelpfu
 NOT_FOR_PEERS = (
     "stop", "logit_bias", "presence_penalty", "frequency_penalty", "prefix_token_ids", "lora_scale",
     "top_n_sigma", "mirostat_tau", "xtc_probability", "dry_multiplier", "prefix_text",
+    "logits_processors",
 )  # fmt: skip
 
 
@@ -82,12 +83,14 @@ def bench(
     if "speculative_sampling" in typed:
         raise LabError("bench turns speculation on and off by itself. Choose with --modes.")
     if jobs and (
-        typed.keys() - {"max_new_tokens"}
+        typed.keys() - {"max_new_tokens", "use_model"}
         or repeats > 1
         or modes != MODES
         or draft_lengths != "none"
     ):
-        raise LabError("--jobs times greedy decoding once, and takes only max_new_tokens.")
+        raise LabError(
+            "--jobs times greedy decoding once, and takes only max_new_tokens and use_model."
+        )
     groups = {
         group: {name: value for name, value in typed.items() if group_of(name) == group}
         for group in ("Guidance", "Speculation")
@@ -116,7 +119,7 @@ def bench(
     prompts = read_prompts(
         checked_rows(data_file=data_file, encoding=encoding), data_file, per_category
     )
-    lab = load_built_in(model, [{**shared, "prompt": max((p.text for p in prompts), key=len)}])
+    backend = load_built_in(model, [{**shared, "prompt": max((p.text for p in prompts), key=len)}])
 
     # These import torch and matplotlib, which `--help` should not wait for.
     from decoding_lab.bench.batch import BatchLineup, run_batch_bench
@@ -125,12 +128,14 @@ def bench(
     from decoding_lab.bench.summary import summarise
 
     if jobs:
-        batch = BatchLineup(jobs, shared["max_new_tokens"], bool(peers), gguf)
-        print_throughput(results := run_batch_bench(lab, prompts, batch, say))
+        batch = BatchLineup(
+            typed.get("use_model", BASE), jobs, shared["max_new_tokens"], bool(peers), gguf
+        )
+        print_throughput(results := run_batch_bench(backend, prompts, batch, say))
     else:
         rivals = {f"transformers {name}": known[PEER_MODES[name]] for name in peers}
         lineup = Lineup(own, fixed, rivals, gguf, peer_prompts)
-        results = run_bench(lab, prompts, shared, lineup, repeats, say)
+        results = run_bench(backend, prompts, shared, lineup, repeats, say)
         results["summary"] = summarise(results)
         print_report(results)
     with writing(output):

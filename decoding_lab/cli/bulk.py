@@ -17,7 +17,6 @@ from decoding_lab.bulk.run import RESUMING, Answerer, BulkRun
 from decoding_lab.bulk.source import Source
 from decoding_lab.cli.flags import load, report_notes
 from decoding_lab.cli.terminal import say
-from decoding_lab.lab import backend_of, built_in
 from decoding_lab.settings.model_flags import ModelSettings
 
 LOG_SECONDS = 10  # between lines of progress, where stderr is no terminal
@@ -61,7 +60,7 @@ def answer_source(
 ) -> int:
     if ray_workers and not ray_address:
         raise LabError("--ray_workers needs --ray_address.")
-    run, lab = BulkRun(source, shared, flags, output, overwrite), None
+    run, backend = BulkRun(source, shared, flags, output, overwrite), None
     report_notes(source, run.survey)
     with ExitStack() as stack:
         if ray_address:
@@ -72,14 +71,16 @@ def answer_source(
             # The flags by themselves must suit the model, or every row would fail alike.
             asked = run.questions.request(run.survey.first)
             chat = {"messages": [{"role": "user", "content": "?"}]}
-            lab = load(flags, [{**shared, **(chat if "messages" in asked else {"prompt": "?"})}])
-            answer = partial(answer_rows, backend_of(lab))
+            backend = load(
+                flags, [{**shared, **(chat if "messages" in asked else {"prompt": "?"})}]
+            )
+            answer = partial(answer_rows, backend)
         try:
             _watch(stack.enter_context(closing(run.run(answer))), run)
         except KeyboardInterrupt:
             say(f"Stopped after {run.tally.done:,} of {run.tally.total:,} rows. {RESUMING}")
             raise
-    prompt_seconds = built_in(lab).decoder.prompt_seconds if lab and flags.is_built_in else None
+    prompt_seconds = backend.describe().prompt_seconds if backend else None
     seed = run.questions.shared["seed"]
     say(f"Wrote {output}, with seed {seed}: {run.tally.summary(prompt_seconds)}")
     return int(run.tally.failed > 0)

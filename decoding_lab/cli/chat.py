@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from decoding.protocol import LabError
-from decoding_lab.backends.chat import fit_history
+from decoding_lab.backends import Backend, fit_history, open_stream
 from decoding_lab.bulk.rows import find_field
 from decoding_lab.cli.flags import Count, ModelFlags, RequestFlags, checked_rows, given, load
 from decoding_lab.cli.terminal import (
@@ -17,7 +17,6 @@ from decoding_lab.cli.terminal import (
     report_problems,
     say,
 )
-from decoding_lab.lab import Lab
 from decoding_lab.records import Message
 from decoding_lab.results.figures import speed_line
 
@@ -28,9 +27,11 @@ COMMANDS = (
 
 
 class Conversation:
-    def __init__(self, lab: Lab, settings: Mapping[str, Any]) -> None:
+    """The messages so far, and the commands that change them."""
+
+    def __init__(self, backend: Backend, settings: Mapping[str, Any]) -> None:
         self.has_failed = False
-        self._lab = lab
+        self._backend = backend
         self._settings = settings
         self._messages: list[Message] = []
 
@@ -38,10 +39,10 @@ class Conversation:
         """Returns why the answer ended."""
         history = self._messages[:-2] if replaces_last else self._messages
         messages = [*history, Message(role="user", content=question)]
-        turn = fit_history(self._lab, messages, self._settings)
+        turn = fit_history(self._backend, messages, self._settings)
         if turn.notice:
             say(turn.notice)
-        with interruptible() as stop, closing(self._lab.stream(cancel=stop, **turn.request)) as s:
+        with interruptible() as stop, closing(open_stream(self._backend, turn.request, stop)) as s:
             record = print_stream(s)
         say(speed_line(record))
         report_problems(record)

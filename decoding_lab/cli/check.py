@@ -1,6 +1,5 @@
 """`decoding-lab check`."""
 
-import gc
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -9,9 +8,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 from decoding.protocol import LabError
-from decoding_lab.cli.flags import ModelFlags, Switch, load_built_in
+from decoding_lab.backends import prepare
+from decoding_lab.cli.flags import ModelFlags, Switch, load_to_measure
 from decoding_lab.cli.terminal import inert, print_json, say
-from decoding_lab.lab import built_in, prepare
 from decoding_lab.settings.model_flags import LOCATIONS, ModelSettings
 from decoding_lab.settings.validation import parse
 
@@ -77,13 +76,11 @@ def check(
     from decoding_lab.check.verdicts import judge
 
     with _flags_for(random, model) as flags:
-        lab = load_built_in(flags)
-        setup, description, outcomes = built_in(lab).setup, lab.model, list(run_trials(lab))
-        del lab  # transformers' copy of the model needs its room
-        gc.collect()
-        setup.hardware.empty_cache()
+        backend = load_to_measure(flags, "check")
+        description, outcomes = backend.describe().description, list(run_trials(backend))
+        backend.close("The check is over.")  # transformers' copy of the model needs the room
         say("Comparing with transformers.")
-        verdicts = judge(outcomes, Oracle(setup))
+        verdicts = judge(outcomes, Oracle(backend))
     failed = [verdict.name for verdict in verdicts if verdict.result == "fail"]
     if json:
         checks = list(map(asdict, verdicts))

@@ -1,8 +1,6 @@
 """`decoding-lab compare`."""
 
-import json as json_module
-import re
-from typing import Annotated, Any
+from typing import Annotated
 
 from cyclopts import Parameter
 from rich.console import Console
@@ -10,39 +8,13 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from decoding.protocol import LabError
+from decoding_lab.backends import open_lanes
 from decoding_lab.cli.flags import ModelFlags, RequestFlags, Switch, given, load
 from decoding_lab.cli.terminal import inert, print_json, report_problems
-from decoding_lab.lab import backend_of
 from decoding_lab.records import Record
 from decoding_lab.results.comparison import COMPARISON_FORMAT
-from decoding_lab.results.figures import first_difference, speed_line
-from decoding_lab.settings.definitions import STRING_LISTS
-from decoding_lab.settings.lanes import lane_requests, open_lanes
-
-# A comma ends a value only before the next name, so a negative prompt may have commas.
-NEXT_SETTING = re.compile(r",\s*(?=[\w-]+\s*=)")
-
-
-def parse_lane(text: str) -> dict[str, Any]:
-    text = text.strip()
-    try:
-        if text.startswith("{"):
-            return dict(json_module.loads(text))
-        lane: dict[str, Any] = {}
-        for pair in NEXT_SETTING.split(text) if text else []:
-            name, equals, value = (part.strip() for part in pair.partition("="))
-            name = name.replace("-", "_")
-            if not equals or name in lane:
-                raise ValueError(f"{name} is set twice" if equals else f"{name!r} has no value")
-            is_list = name in STRING_LISTS and value.startswith('["')
-            lane[name] = json_module.loads(value) if is_list else value
-        return lane
-    except ValueError as error:
-        raise LabError(
-            f"Cannot read the lane {text!r}: {error}. Write name=value pairs with commas between, "
-            "or a JSON object."
-        ) from None
+from decoding_lab.results.figures import agreement, speed_line
+from decoding_lab.settings.lanes import lane_requests, parse_lane
 
 
 def _against_first(record: Record, first: Record) -> str:
@@ -50,10 +22,8 @@ def _against_first(record: Record, first: Record) -> str:
     ours, theirs = (lane["stats"]["tokens_per_second"] for lane in (record, first))
     if ours and theirs:
         parts.append(f"{ours / theirs:.2f}x the speed of lane 1")
-    if (index := first_difference(record, first)) is not None:
-        parts.append(f"leaves it at token {index + 1}")
-    elif record["token_ids"] and record["token_ids"] == first["token_ids"]:
-        parts.append("same tokens")
+    if relation := agreement(record, first):
+        parts.append(relation)
     return ", ".join(parts)
 
 
@@ -87,16 +57,19 @@ def compare(
         json: Print the lanes' records instead of a table.
     """
     requests = lane_requests({**given(settings), "prompt": prompt}, list(map(parse_lane, lane)))
+    titles = [
+        request.get("lane_name") or text for request, text in zip(requests, lane, strict=True)
+    ]
     records: list[Record] = []
     console = Console(quiet=json)
-    streams = open_lanes(backend_of(load(model, requests)), requests)
+    streams = open_lanes(load(model, requests), requests)
     with Live(console=console, refresh_per_second=2, transient=console.is_terminal) as live:
         for stream in streams:
             for record in stream:
                 if console.is_terminal:
-                    live.update(_table(lane, [*records, record]))
+                    live.update(_table(titles, [*records, record]))
             records.append(record)
-    console.print(_table(lane, records))
+    console.print(_table(titles, records))
     if json:
         print_json({"format": COMPARISON_FORMAT, "lanes": records})
     for number, record in enumerate(records, 1):

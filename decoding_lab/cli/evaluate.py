@@ -8,17 +8,16 @@ from typing import Any
 import cyclopts
 
 from decoding.protocol import LabError
+from decoding_lab.backends import encode_text
 from decoding_lab.bulk.readers import reading
 from decoding_lab.bulk.rows import BYTE_ORDER_MARK
 from decoding_lab.bulk.source import text_encoding
-from decoding_lab.cli.flags import Count, ModelFlags, Switch, checked_rows, load_built_in
+from decoding_lab.cli.flags import Count, ModelFlags, Switch, checked_rows, load_to_measure
 from decoding_lab.cli.outputs import check_output, writing
 from decoding_lab.cli.terminal import print_json, progress_bar, say
-from decoding_lab.lab import built_in
-from decoding_lab.settings.definitions import Settings
+from decoding_lab.settings.definitions import BASE, Settings
 from decoding_lab.settings.model_flags import ModelSettings
 from decoding_lab.settings.validation import parse
-from models.text.prompts import encode_text
 
 EVAL_FORMAT = 1
 evaluate = cyclopts.App(name="eval", help="Measure quality under a setting.")
@@ -63,9 +62,9 @@ def lambada(
     flags = _without_draft(model)
     if flags.dtype == "auto" and not (flags.load_in_4bit or flags.load_in_8bit):
         flags = flags.model_copy(update={"dtype": "float32"})
-    lab, verdicts = load_built_in(flags), []
+    backend, verdicts = load_to_measure(flags, "eval"), []
     with progress_bar("Scoring", len(texts)) as advance:
-        for verdict in score(lab, texts, scales):
+        for verdict in score(backend, texts, scales):
             verdicts.append(verdict)
             advance(1)
     results = [
@@ -73,7 +72,7 @@ def lambada(
         for scale, right in zip(scales, zip(*verdicts, strict=True), strict=True)
     ]
     if json:
-        whole = {"rows": len(texts), "scales": results, "model": lab.model}
+        whole = {"rows": len(texts), "scales": results, "model": backend.describe().description}
         return print_json({"format": EVAL_FORMAT, **results[0], **whole})
     for result in results:
         print(
@@ -132,16 +131,16 @@ def perplexity(
     check_output("plot", plot, [".png", ".svg", ".pdf"], overwrite)
     if not text.strip():
         raise LabError(f"{data_file} has no text.")
-    backend = built_in(load_built_in(_without_draft(model)))
-    setup = backend.setup
+    backend = load_to_measure(_without_draft(model), "eval")
+    base = backend.describe().models[BASE]
     from decoding_lab.evals.perplexity import measure, save_plot
 
-    tokens = encode_text(setup.target.tokenizer, text)[:max_tokens]
+    tokens = encode_text(base.tokenizer, text)[:max_tokens]
     if len(tokens) < 2:
         raise LabError(f"Perplexity needs two tokens or more, and {data_file} gives one.")
     with progress_bar("Scoring", len(tokens) - 1) as advance:
         result = {"format": EVAL_FORMAT, **measure(backend, tokens, recompute or 0, advance)}
-    if len(tokens) > (limit := setup.context_limit(setup.target)):
+    if len(tokens) > (limit := base.context_length):
         say(f"Warning: the text goes past the context of {limit:,} tokens.")
     if json:
         print_json(result)

@@ -7,10 +7,10 @@ from cyclopts import Parameter, validators
 from pydantic.fields import FieldInfo
 
 from decoding.protocol import LabError
+from decoding_lab.backends import Backend, prepare
 from decoding_lab.bulk.rows import Row
 from decoding_lab.bulk.source import Source, Survey, survey
 from decoding_lab.cli.terminal import say
-from decoding_lab.lab import Lab, backend_of, load_lab, prepare
 from decoding_lab.results.figures import model_line
 from decoding_lab.settings.definitions import STRING_LISTS, Settings
 from decoding_lab.settings.lanes import check_lanes
@@ -28,6 +28,7 @@ _SPELLINGS: dict[str, Any] = {
     "chat_template_kwargs": _Json,
     "prefix_token_ids": _Json,
     "logit_bias": _Json,
+    "processor_args": _Json,
     **dict.fromkeys(STRING_LISTS, _Strings),
 }
 
@@ -66,24 +67,34 @@ def checked_rows(**options: Any) -> Iterator[Row]:
     return source.rows()
 
 
-def load(flags: ModelSettings | None, requests: Sequence[Mapping[str, Any]] = ()) -> Lab:
+def load(flags: ModelSettings | None, requests: Sequence[Mapping[str, Any]] = ()) -> Backend:
     """Load the models, unless one of `requests` is already known to fail on them."""
     flags = flags or ModelSettings.model_construct()
     lengths = [length for length in check_lanes(requests, lambda r: r.draft_k) if length > 0]
     if flags.use_vllm and lengths and "vllm_draft_k" not in flags.model_fields_set:
         flags = flags.model_copy(update={"vllm_draft_k": lengths[0]})
-    setup = prepare(flags)
-    check_lanes(requests, setup.check)
-    lab = load_lab(setup)
-    say(f"Loaded {model_line(lab.model)}.")
-    for warning in backend_of(lab).warnings:
+    backend = prepare(flags)
+    check_lanes(requests, backend.check)
+    overview = backend.load().describe()
+    say(f"Loaded {model_line(overview.description)}.")
+    for warning in overview.warnings:
         say(f"Warning: {warning}")
-    return lab
+    return backend
 
 
-def load_built_in(flags: ModelSettings | None, requests: Sequence[Mapping[str, Any]] = ()) -> Lab:
+def load_built_in(
+    flags: ModelSettings | None, requests: Sequence[Mapping[str, Any]] = ()
+) -> Backend:
     if flags and not flags.is_built_in:
         raise LabError(
             "This command measures the built-in engine. Leave use_vllm and vllm_url out."
         )
     return load(flags, requests)
+
+
+def load_to_measure(flags: ModelSettings | None, command: str) -> Backend:
+    """For a command that runs requests of its own, on the base."""
+    for name in ("extra_model", "plugin"):
+        if getattr(flags, name, None):
+            raise LabError(f"{command} has no use for {name}. Leave it out.")
+    return load_built_in(flags)

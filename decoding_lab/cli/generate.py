@@ -7,10 +7,9 @@ from typing import Annotated, Any
 from cyclopts import Parameter
 
 from decoding.protocol import LabError
-from decoding_lab.backends.streams import last
+from decoding_lab.backends import Backend, last, open_stream
 from decoding_lab.cli.flags import Count, ModelFlags, RequestFlags, SourceFlags, Switch, given, load
 from decoding_lab.cli.terminal import print_json, print_stream, read_lines, report_problems, say
-from decoding_lab.lab import Lab
 from decoding_lab.results.figures import speed_line
 from decoding_lab.settings.model_flags import ModelSettings
 
@@ -63,22 +62,22 @@ def generate(
     if not interactive:
         request = {**shared, "prompt": prompt, "messages": messages}
         return _answer(load(model, [request]), request, json)
-    lab = load(model, [{**shared, "prompt": "?"}])
+    backend = load(model, [{**shared, "prompt": "?"}])
     status = 0
     for question in takewhile(bool, read_lines()):
         try:
-            status |= _answer(lab, {**shared, "prompt": question}, json)
+            status |= _answer(backend, {**shared, "prompt": question}, json)
         except LabError as error:
             say(f"Error: {error}")
             status = 1
     return status
 
 
-def _answer(lab: Lab, request: dict[str, Any], as_json: bool) -> int:
+def _answer(backend: Backend, request: dict[str, Any], as_json: bool) -> int:
     if as_json:
-        print_json(record := last(lab.stream(**request)))
+        print_json(record := last(open_stream(backend, request)))
     else:
-        record = print_stream(lab.stream(**request))
+        record = print_stream(open_stream(backend, request))
         say(f"{speed_line(record)}, seed {record['settings']['seed']}")
     report_problems(record)
     return int("error" in record)

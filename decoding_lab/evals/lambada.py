@@ -4,13 +4,10 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from decoding.engine.job import Job
-from decoding.engine.task import Guidance, Task
 from decoding.protocol import LabError
-from decoding.sampling.answer import Answer
-from decoding.sampling.sampler import Sampling
+from decoding_lab.backends import Backend, Run
 from decoding_lab.bulk.rows import Row
-from decoding_lab.lab import Lab, built_in
+from decoding_lab.settings.definitions import BASE
 
 
 def passages(rows: Iterable[Row], name: str, column: str | None) -> list[tuple[str, str]]:
@@ -35,46 +32,33 @@ def split_last_word(tokenizer: Any, text: str) -> tuple[list[int], list[int]]:
     return context, whole[len(context) :] if whole[: len(context)] == context else alone
 
 
-def _verdict(job: Job, answer: Answer) -> bool:
-    if job.error:
-        raise job.error
-    return all(t.explanation and t.explanation.chosen.final_probability for t in answer.trace)
+def _verdict(run: Run) -> bool:
+    if run.error:
+        raise run.error
+    return all(token["final_probability"] for token in run.record(is_final=True)["tokens"])
 
 
 def score(
-    lab: Lab, texts: Sequence[tuple[str, str]], scales: Sequence[float]
+    backend: Backend, texts: Sequence[tuple[str, str]], scales: Sequence[float]
 ) -> Iterator[list[bool]]:
     """For each text and scale, whether every token of the last word is the likeliest.
 
     The scales of one text run side by side, so its context is read once.
     """
-    backend = built_in(lab)
-    setup, decoder = backend.setup, backend.decoder
-    running: deque[list[tuple[Job, Answer]]] = deque()
+    base = backend.describe().models[BASE]
+    running: deque[list[Run]] = deque()
 
     def finish_first() -> list[bool]:
-        while not all(job.done for job, _ in running[0]):
-            decoder.engine.advance()
-        return [_verdict(*started) for started in running.popleft()]
+        while not all(run.is_done for run in running[0]):
+            backend.advance()
+        return list(map(_verdict, running.popleft()))
 
     for place, text in texts:
-        context, word = split_last_word(setup.target.tokenizer, text)
-        if len(context) + len(word) > setup.target.context_limit:
+        context, word = split_last_word(base.tokenizer, text)
+        if len(context) + len(word) > base.context_length:
             raise LabError(f"{place}: the text is longer than the model's context.")
-        tasks = (
-            Task(
-                context,
-                len(word),
-                Sampling(temperature=0),
-                Guidance(context[-1:], scale) if scale != 1 else None,
-                prefix=word,
-                variant=setup.variant(setup.target, len(context), len(context) + len(word)),
-                alternatives=1,
-            )
-            for scale in scales
-        )
-        running.append([decoder.start(task, lambda token: False) for task in tasks])
-        if len(running) * len(scales) >= lab.model["max_batch_size"]:
+        running.append([backend.score(context, word, scale) for scale in scales])
+        if len(running) * len(scales) >= backend.flags.max_batch_size:
             yield finish_first()
     while running:
         yield finish_first()

@@ -1,8 +1,7 @@
 """A text's loss at each position, as it streams through the cache."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,28 +9,13 @@ import numpy as np
 import psutil
 from matplotlib.figure import Figure
 
-from decoding.protocol import Extension, LabError
-from decoding.sampling.scoring import log_normaliser
-from decoding_lab.backends.built_in.backend import BuiltIn
+from decoding.protocol import LabError
+from decoding_lab.backends import Backend
+from decoding_lab.settings.definitions import BASE
 
-PIECE = 64  # tokens in a pass
 BUCKETS = 40
 RECOMPUTED_TOKENS = 32  # scored at the end of each fresh window
 DASHES = ("-", "--", "-.", ":")
-
-
-def _losses(backend: BuiltIn, tokens: Sequence[int], first: int = 1) -> Iterator[list[float]]:
-    """The loss of each token from `first` on, a pass at a time."""
-    setup, runner = backend.setup, backend.target.runner
-    variant = setup.variant(setup.target, len(tokens), len(tokens))
-    with closing(runner.open(len(tokens), variant)) as context:
-        for start in range(1, len(tokens), PIECE):
-            end = min(start + PIECE, len(tokens))
-            scored = tokens[max(start, first) : end]
-            (logits,) = runner.run([Extension(context, tokens[start - 1 : end - 1], len(scored))])
-            yield [
-                float(log_normaliser(row) - row[t]) for row, t in zip(logits, scored, strict=True)
-            ]
 
 
 def _policy(model: dict[str, Any]) -> str:
@@ -42,18 +26,16 @@ def _policy(model: dict[str, Any]) -> str:
 
 
 def _recompute(
-    backend: BuiltIn, tokens: list[int], losses: np.ndarray, count: int
+    backend: Backend, tokens: list[int], losses: np.ndarray, count: int
 ) -> dict[str, Any]:
     """Streaming against a fresh pass over the window's tokens alone, on the same positions."""
-    flags = backend.setup.flags
+    flags = backend.flags
     size = flags.start_size + flags.recent_size
     scored = min(RECOMPUTED_TOKENS, max(flags.recent_size // 8, 1))
     fresh, streamed = [], []
     for end in np.linspace(len(tokens), size + 1, count, endpoint=False).astype(int):
         window = tokens[: flags.start_size] + tokens[end - 1 - flags.recent_size : end]
-        fresh += [
-            loss for piece in _losses(backend, window, len(window) - scored) for loss in piece
-        ]
+        fresh += [loss for piece in backend.losses(window, len(window) - scored) for loss in piece]
         streamed += losses[end - 1 - scored : end - 1].tolist()
     return {
         "tokens": len(fresh),
@@ -63,20 +45,20 @@ def _recompute(
 
 
 def measure(
-    backend: BuiltIn, tokens: list[int], recompute: int, advance: Callable[[int], None]
+    backend: Backend, tokens: list[int], recompute: int, advance: Callable[[int], None]
 ) -> dict[str, Any]:
     """The text may go past the model's context, to show what happens there."""
-    setup, budget = backend.setup, backend.engine.cache_size
-    if len(tokens) > setup.context_limit(setup.target) and not setup.target.has_rope:
-        limit = setup.target.context_limit
+    flags, overview = backend.flags, backend.describe()
+    base = overview.models[BASE]
+    if len(tokens) > (limit := base.context_length) and not base.has_rope:
         raise LabError(f"This model has positions for {limit:,} tokens. Pass --max_tokens {limit}.")
-    if min(len(tokens), setup.most_cached) > budget:
-        raise LabError(f"The text has {len(tokens):,} tokens, and cache_size is {budget:,}.")
-    if recompute and not (setup.window and len(tokens) > setup.window.size + 1):
+    if recompute and not (
+        flags.enable_streaming and len(tokens) > flags.start_size + flags.recent_size + 1
+    ):
         raise LabError("--recompute needs --enable_streaming, and a text longer than the window.")
     rows: list[tuple[float, float, int]] = []
     process, last = psutil.Process(), time.perf_counter()
-    for piece in _losses(backend, tokens):
+    for piece in backend.losses(tokens):
         seconds, memory = (time.perf_counter() - last) / len(piece), process.memory_info().rss
         rows += [(loss, seconds, memory) for loss in piece]
         advance(len(piece))
@@ -89,9 +71,9 @@ def measure(
     result = {
         "perplexity": float(np.exp(table[:, 0].mean())),
         "tokens": len(tokens),
-        "policy": _policy(backend.description),
+        "policy": _policy(overview.description),
         "by_position": buckets,
-        "model": backend.description,
+        "model": overview.description,
     }
     if recompute:
         result["recomputed"] = _recompute(backend, tokens, table[:, 0], recompute)

@@ -1,46 +1,97 @@
-"""The figures that people read off a record, worded the same everywhere."""
+"""The figures that people read off a record. The page and the command line both show these."""
 
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, TypedDict
 
 from decoding_lab.records import Record
+from decoding_lab.settings.definitions import BASE
+from decoding_lab.settings.model_flags import DRAFT_FLAGS
+
+# Models that agree in these have one tokenizer, so their token ids can be compared.
+TOKENIZER_FLAGS = ("base_model", "gguf_file", "lora_model", "tokenizer_path")
+
+
+class Figure(TypedDict):
+    """A number, and how it is written. Both are None where it is not known."""
+
+    label: str
+    value: float | None
+    text: str | None
+
+
+def figures_of(record: Record) -> dict[str, Figure]:
+    def figure(label: str, value: float | None, form: str) -> Figure:
+        return Figure(label=label, value=value, text=None if value is None else form.format(value))
+
+    stats = record["stats"]
+    given = stats.get("prefix_tokens", len(record["settings"].get("prefix_token_ids") or ()))
+    passes, drafted = stats["target_passes"], stats["drafted"]
+    first = "first, warm" if stats["cached_prompt_tokens"] else "first token"
+    return {
+        "speed": figure("tokens/s", stats["tokens_per_second"], "{:.1f}"),
+        "first": figure(first, stats["first_token_seconds"], "{:.2f} s"),
+        "tokens": figure("tokens", stats["new_tokens"], "{}"),
+        "acceptance": figure(
+            "accepted", stats["accepted"] / drafted if drafted else None, "{:.0%}"
+        ),
+        "per_pass": figure(
+            "per pass", (stats["new_tokens"] - given) / passes if passes else None, "{:.2f}"
+        ),
+    }
 
 
 def speed_line(record: Record) -> str:
-    stats = record["stats"]
-    parts = [f"{stats['new_tokens']} tokens"]
-    if stats["tokens_per_second"]:
-        parts.append(f"{stats['tokens_per_second']:.1f} tokens/s")
-    if stats["first_token_seconds"] is not None:
-        parts.append(f"first after {stats['first_token_seconds']:.2f} s")
-    if stats["drafted"]:
-        sampled = stats["new_tokens"] - stats.get("prefix_tokens", 0)
-        parts.append(f"{stats['accepted'] / stats['drafted']:.0%} of drafts accepted")
-        parts.append(f"{sampled / stats['target_passes']:.2f} tokens a pass")
-    return ", ".join(parts)
+    phrases = {"tokens": "{} tokens", "speed": "{} tokens/s", "first": "first after {}"}
+    if record["stats"]["drafted"]:
+        phrases |= {"acceptance": "{} of drafts accepted", "per_pass": "{} tokens a pass"}
+    texts = {name: figure["text"] for name, figure in figures_of(record).items()}
+    return ", ".join(phrase.format(texts[name]) for name, phrase in phrases.items() if texts[name])
 
 
-def first_difference(record: Record, reference: Record) -> int | None:
-    """The index of the first token at which both have a token, and not the same."""
-    pairs = zip(record["token_ids"], reference["token_ids"], strict=False)
-    return next((index for index, (ours, theirs) in enumerate(pairs) if ours != theirs), None)
+def vocabulary_of(model: Mapping[str, Any]) -> list[Any]:
+    return [model.get(flag) for flag in TOKENIZER_FLAGS]
+
+
+def first_difference(ours: Sequence[object], theirs: Sequence[object]) -> int | None:
+    """The first place at which both have something, and not the same."""
+    pairs = zip(ours, theirs, strict=False)
+    return next((index for index, (one, other) in enumerate(pairs) if one != other), None)
+
+
+def agreement(record: Record, reference: Record) -> str | None:
+    """How an answer stands to an earlier one. Those of different models are compared as text."""
+    unit, whole = "token", "tokens"
+    ours: Sequence[object] = record["token_ids"]
+    theirs: Sequence[object] = reference["token_ids"]
+    if not (ours and theirs) or vocabulary_of(record["model"]) != vocabulary_of(reference["model"]):
+        unit, whole, ours, theirs = "character", "text", record["text"], reference["text"]
+    if (index := first_difference(ours, theirs)) is not None:
+        return f"leaves it at {unit} {index + 1}"
+    return f"same {whole}" if ours and ours == theirs else None
 
 
 def gigabytes(size: float) -> str:
     return f"{size / 1e9:.2f} GB"
 
 
-def model_name(model: dict[str, Any]) -> str:
-    return str(model.get("lora_model") or model["base_model"])
+def api_name(name: str, model: Mapping[str, Any]) -> str:
+    """What the API calls the model that `use_model` calls `name`."""
+    return str(model.get("lora_model") or model["base_model"]) if name == BASE else name
 
 
-def model_line(model: dict[str, Any]) -> str:
-    def describe(name: str, lora: str | None, prefix: str, dtype: str) -> str:
-        bits = [f"{n}-bit" for n in (4, 8) if model[f"{prefix}load_in_{n}bit"]]
-        return f"{name}{f' + {lora}' if lora else ''} ({', '.join([*bits, dtype])})"
-
+def model_label(model: Mapping[str, Any]) -> str:
+    """The weights that wrote a record."""
+    bits = [f"{n}-bit" for n in (4, 8) if model.get(f"load_in_{n}bit")]
     base = "/".join(filter(None, (model["base_model"], model.get("gguf_file"))))
-    line = describe(base, model["lora_model"], "", model["dtype"])
-    if draft := model["draft_base_model"]:
-        draft = describe(draft, model["draft_lora_model"], "draft_model_", model["draft_dtype"])
-        line += f" with the draft {draft}"
+    adapter = f" + {model['lora_model']}" if model.get("lora_model") else ""
+    return f"{base}{adapter} ({', '.join([*bits, model['dtype']])})"
+
+
+def model_line(model: Mapping[str, Any]) -> str:
+    line = model_label(model)
+    if model["draft_base_model"]:
+        draft = {name: model[flag] for name, flag in DRAFT_FLAGS.items()}
+        line += f" with the draft {model_label(draft)}"
+    if extras := model.get("extra_model"):
+        line += f", and {', '.join(extra['name'] for extra in extras)},"
     return f"{line} on {model['device']}"

@@ -18,20 +18,23 @@ TAGS = {
 
 @dataclass(frozen=True)
 class Parts:
+    """An answer's thinking, and what follows it."""
+
     reasoning: str
     content: str  # always the end of the text
     is_thinking: bool = False  # the reasoning has not been closed
 
 
-def settled(text: str, endings: Sequence[str]) -> str:
-    """`text`, short of whatever may turn out to begin one of `endings`."""
-    held = (
-        length
-        for ending in endings
-        for length in range(1, min(len(ending), len(text) + 1))
-        if text.endswith(ending[:length])
-    )
-    return text[: len(text) - max(held, default=0)]
+def settled_length(text: str, endings: Sequence[str], known: int = 0) -> int:
+    """How much of `text` comes before anything that may turn out to begin one of `endings`.
+
+    `known` is the result for an earlier state of the text, so that no place is ruled out twice.
+    """
+    for start in range(max(known, len(text) - max(map(len, endings), default=0)), len(text)):
+        tail = text[start:]
+        if any(ending.startswith(tail) for ending in endings):
+            return start
+    return len(text)
 
 
 def split(text: str, starts_inside: bool = False, is_final: bool = True) -> Parts:
@@ -47,7 +50,7 @@ def split(text: str, starts_inside: bool = False, is_final: bool = True) -> Part
     if found := [closer for closer in closers if closer in inside]:
         reasoning, _, content = inside.partition(min(found, key=inside.index))
         return Parts(reasoning.strip(), content.lstrip())
-    return Parts((inside if is_final else settled(inside, closers)).strip(), "", True)
+    return Parts(inside[: None if is_final else settled_length(inside, closers)].strip(), "", True)
 
 
 def opens_reasoning(prompt_end: str, begun: str) -> bool:

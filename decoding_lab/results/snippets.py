@@ -7,8 +7,9 @@ from typing import Any
 from urllib.parse import urljoin
 
 from decoding_lab.records import Record
-from decoding_lab.results.figures import model_name
-from decoding_lab.settings.definitions import STRING_LISTS, Settings
+from decoding_lab.results.figures import api_name
+from decoding_lab.settings.conditions import unmet
+from decoding_lab.settings.definitions import BASE, STRING_LISTS, Settings
 from decoding_lab.settings.model_flags import LOCAL_FLAGS, ModelSettings
 from decoding_lab.settings.validation import parse
 
@@ -16,12 +17,9 @@ from decoding_lab.settings.validation import parse
 def _request(record: Record) -> dict[str, Any]:
     """The settings that differ from the defaults, and have an effect."""
     settings = parse(Settings, record["settings"])
-    idle = {"top_logprobs", "preset"}  # the record has the values that its preset gave
-    if not settings.speculative_sampling:
-        idle |= {"drafter", "draft_schedule"}
-    elif settings.draft_k > 0:
-        idle.add("draft_schedule")
-    return settings.model_dump(mode="json", exclude_defaults=True, exclude=idle)
+    unused = {name for name, _ in unmet(settings, {})}
+    unused |= {"top_logprobs", "preset"}  # the record has the values that its preset gave
+    return settings.model_dump(mode="json", exclude_defaults=True, exclude=unused)
 
 
 def _model(record: Record) -> dict[str, Any]:
@@ -41,7 +39,7 @@ def _flags(values: Mapping[str, Any]) -> Iterator[str]:
         if isinstance(value, bool):
             yield f"--{'' if value else 'no-'}{name}"
             continue
-        for item in value if name in STRING_LISTS else [value]:
+        for item in value if name in (*STRING_LISTS, "extra_model") else [value]:
             text = item if isinstance(item, str) else json.dumps(item, separators=(",", ":"))
             yield f"--{name}={shlex.quote(text)}"
 
@@ -61,7 +59,8 @@ def snippets(record: Record, address: str) -> dict[str, str]:
     is_chat = settings.pop("with_prompt", True)
     turns = record.get("messages") or [{"role": "user", "content": record["prompt"]}]
     name, question = ("messages", turns) if is_chat else ("prompt", record["prompt"])
-    route, model = "chat/completions" if is_chat else "completions", model_name(record["model"])
+    route = "chat/completions" if is_chat else "completions"
+    model = api_name(settings.get("use_model", BASE), record["model"])
     body = json.dumps({name: question, **settings}, ensure_ascii=False)
     curl = (
         f"curl {shlex.quote(f'{base}/{route}')} -H 'Content-Type: application/json' "

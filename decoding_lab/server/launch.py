@@ -1,44 +1,48 @@
 """Starts the server, and stops it."""
 
+import contextlib
 import os
 import socket
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+import time
+from collections.abc import Mapping
+from typing import Any
 
 from starlette.middleware import Middleware
 from starlette.middleware.body_limit import RequestBodyLimitMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from decoding.protocol import LabError
+from decoding_lab.backends import Backend, is_zero_gpu
 from decoding_lab.results.comparison import LARGEST_FILE_BYTES
-from decoding_lab.server.access import PAGE_BODY_BYTES, UPLOAD_BYTES, Access, is_loopback
+from decoding_lab.server.access import PAGE_BODY_BYTES, UPLOAD_BYTES, Access, ServerFlags
+from decoding_lab.server.host import Host
+from decoding_lab.settings.definitions import Settings
+from decoding_lab.settings.lanes import check_lanes
+from decoding_lab.settings.model_flags import ModelSettings
+from decoding_lab.settings.validation import parse
 
-if TYPE_CHECKING:
-    import gradio as gr
 
-    from decoding_lab.server.host import Host
+def check_free(flags: ServerFlags) -> None:
+    """Before the model loads, which may take minutes."""
+    family = socket.AF_INET6 if ":" in flags.host else socket.AF_INET
+    try:
+        socket.create_server((flags.host.strip("[]"), flags.port), family=family).close()
+    except OSError as error:
+        raise LabError(
+            f"Cannot listen on {flags.host}, port {flags.port}: {os.strerror(error.errno or 0)}. "
+            "Choose another --port or --host."
+        ) from None
 
 
-@dataclass(frozen=True)
-class Address:
-    host: str
-    port: int
-    share: bool
-
-    @property
-    def is_public(self) -> bool:
-        return self.share or not is_loopback(self.host) or "SPACE_ID" in os.environ
-
-    def check_free(self) -> None:
-        """Before the model loads, which may take minutes."""
-        family = socket.AF_INET6 if ":" in self.host else socket.AF_INET
-        try:
-            socket.create_server((self.host.strip("[]"), self.port), family=family).close()
-        except OSError as error:
-            raise LabError(
-                f"Cannot listen on {self.host}, port {self.port}: {os.strerror(error.errno or 0)}. "
-                "Choose another --port or --host."
-            ) from None
+def read_flags(given: Mapping[str, Any]) -> tuple[ServerFlags, dict[str, Any]]:
+    """The server's own flags, and the request settings that become its defaults."""
+    if fixed := [name for name in given if name in ModelSettings.model_fields]:
+        raise LabError(f"{fixed[0]} is a model flag. Give it to Lab itself.")
+    own = {name: value for name, value in given.items() if name in ServerFlags.model_fields}
+    settings = parse(Settings, {name: value for name, value in given.items() if name not in own})
+    if not all(isinstance(processor, str) for processor in settings.logits_processors or ()):
+        raise LabError("A server takes processors by name. Put yours in a file, and give plugin.")
+    return parse(ServerFlags, own), settings.model_dump(exclude_unset=True)
 
 
 def _limit_bodies(app: ASGIApp) -> ASGIApp:
@@ -55,29 +59,61 @@ def _limit_bodies(app: ASGIApp) -> ASGIApp:
     return limited
 
 
-def launch(host: "Host", address: Address, access: Access) -> "gr.Blocks":
-    """Returns once the server answers."""
-    from decoding_lab.server.api.routes import api_routes
-    from decoding_lab.server.page.blocks import build_page, page_options, page_routes
+class Server:
+    """The page and the API over a loaded back end. It answers as soon as it is made."""
 
-    page, routes = build_page(host, access), [*api_routes(host, access), *page_routes()]
-    is_bare_ipv6 = ":" in address.host and not address.host.startswith("[")
-    try:
-        page.launch(
-            server_name=f"[{address.host}]" if is_bare_ipv6 else address.host,
-            server_port=address.port,
-            share=address.share,
-            auth=list(access.logins) or None,
-            app_kwargs={"routes": routes, "middleware": [Middleware(_limit_bodies)]},
-            ssr_mode=False,  # its proxy would forward only Gradio's own routes
-            max_file_size=UPLOAD_BYTES,
-            enable_monitoring=False,
-            mcp_server=False,
-            prevent_thread_lock=True,
-            quiet=True,
-            **page_options(),
-        )
-    except OSError:
-        address.check_free()
-        raise
-    return page
+    def __init__(self, backend: Backend, flags: ServerFlags, defaults: Mapping[str, Any]) -> None:
+        os.environ.setdefault("GRADIO_ANALYTICS_ENABLED", "False")
+        from decoding_lab.server.api.routes import api_routes  # these are slow to import
+        from decoding_lab.server.page.blocks import build_page, page_options, page_routes
+
+        check_lanes([{**defaults, "prompt": "?"}], backend.check)
+        self.host, self.warnings = Host(backend, defaults), []
+        listed = [*backend.flags.locations, *flags.allow_model] if flags.allow_model else []
+        if listed and is_zero_gpu():
+            self.warnings.append(
+                "On ZeroGPU the model cannot change, so allow_model has no effect."
+            )
+            listed = []
+        access = Access(flags.is_public, [*dict.fromkeys(listed)], flags.logins, flags.api_key)
+        self._page = build_page(self.host, access)
+        routes = [*api_routes(self.host, access), *page_routes()]
+        is_bare_ipv6 = ":" in flags.host and not flags.host.startswith("[")
+        try:
+            self._page.launch(
+                server_name=f"[{flags.host}]" if is_bare_ipv6 else flags.host,
+                server_port=flags.port,
+                share=flags.share,
+                auth=flags.logins or None,
+                app_kwargs={"routes": routes, "middleware": [Middleware(_limit_bodies)]},
+                ssr_mode=False,  # its proxy would forward only Gradio's own routes
+                max_file_size=UPLOAD_BYTES,
+                enable_monitoring=False,
+                mcp_server=False,
+                prevent_thread_lock=True,
+                inline=False,
+                quiet=True,
+                **page_options(),
+            )
+        except OSError:
+            check_free(flags)
+            raise
+        self.url = str(self._page.local_url)
+        self.addresses = " and ".join(filter(None, (self.url, self._page.share_url)))
+        if flags.api_key and not flags.auth and flags.is_public:
+            self.warnings.append(
+                "api_key guards only /v1, and anyone can use the page. Add --auth."
+            )
+        if flags.share and not self._page.share_url:
+            self.warnings.append("The public link could not be made. Check the network.")
+
+    def wait(self) -> None:
+        """Serves until Ctrl-C or `close`."""
+        with contextlib.suppress(KeyboardInterrupt):
+            while self._page.is_running and self._page.server.thread.is_alive():
+                time.sleep(0.2)  # an interrupted `join` would mark the thread as ended
+        self.close()
+
+    def close(self) -> None:
+        self.host.abort()
+        self._page.close(verbose=False)

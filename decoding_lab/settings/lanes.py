@@ -1,15 +1,41 @@
 """Lanes: requests that share a prompt and a seed, and are answered to be compared."""
 
-import threading
+import json
+import re
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from decoding.protocol import LabError
-from decoding_lab.backends.protocol import Backend
-from decoding_lab.backends.streams import Stream, follow
+from decoding_lab.settings.definitions import STRING_LISTS
+from decoding_lab.settings.processors import separate_states
 from decoding_lab.settings.request import Request, overlay
 from decoding_lab.settings.seeds import draw_seed
 from decoding_lab.settings.validation import parse
+
+Checked = TypeVar("Checked")
+# A comma ends a value only before the next name, so a negative prompt may have commas.
+NEXT_SETTING = re.compile(r",\s*(?=[\w-]+(?:\.[\w-]+)?\s*=)")
+
+
+def parse_lane(text: str, what: str = "the lane") -> dict[str, Any]:
+    text = text.strip()
+    try:
+        if text.startswith("{"):
+            return dict(json.loads(text))
+        lane: dict[str, Any] = {}
+        for pair in NEXT_SETTING.split(text) if text else []:
+            name, equals, value = (part.strip() for part in pair.partition("="))
+            name = name.replace("-", "_")
+            if not equals or name in lane:
+                raise ValueError(f"{name} is set twice" if equals else f"{name!r} has no value")
+            is_list = name in STRING_LISTS and value.startswith('["')
+            lane[name] = json.loads(value) if is_list else value
+        return lane
+    except ValueError as error:
+        raise LabError(
+            f"Cannot read {what} {text!r}: {error}. Write name=value pairs with commas between, "
+            "or a JSON object."
+        ) from None
 
 
 def lane_requests(
@@ -23,22 +49,25 @@ def lane_requests(
 
 
 def check_lanes(
-    requests: Sequence[Mapping[str, Any]], check: Callable[[Request], Any]
-) -> list[Any]:
-    """`check` of each request. Among several, a mistake is named by its lane."""
-    results = []
-    for number, request in enumerate(requests, 1):
-        try:
-            results.append(check(parse(Request, request)))
-        except LabError as error:
-            raise LabError(f"Lane {number}: {error}" if len(requests) > 1 else error) from None
-    return results
+    lanes: Sequence[Mapping[str, Any]], check: Callable[[Request], Checked]
+) -> list[Checked]:
+    """`check` of each lane's request. Among several, a mistake is named by its lane."""
 
+    def each(step: Callable[[Any], Any], values: Sequence[Any]) -> list[Any]:
+        results = []
+        for number, value in enumerate(values, 1):
+            try:
+                results.append(step(value))
+            except LabError as error:
+                raise LabError(f"Lane {number}: {error}") if len(lanes) > 1 else error from None
+        return results
 
-def open_lanes(
-    backend: Backend, requests: Sequence[Mapping[str, Any]], cancel: threading.Event | None = None
-) -> list[Stream]:
-    """Every lane is checked before any runs. Each is timed from when its prompt has been read,
-    as the later ones find that prompt in the cache."""
-    starts = check_lanes(requests, lambda request: backend.plan(request, len(requests) > 1))
-    return [follow(backend, start, cancel) for start in starts]
+    requests = each(lambda lane: parse(Request, lane), lanes)
+    processors = separate_states([request.logits_processors or [] for request in requests])
+    return each(
+        check,
+        [
+            request.model_copy(update={"logits_processors": own}) if own else request
+            for request, own in zip(requests, processors, strict=True)
+        ],
+    )

@@ -1,13 +1,18 @@
 """The model flags, which are fixed while a model is loaded."""
 
 import os
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Annotated, Any, Literal, Self
 
 from cyclopts import Parameter
 from pydantic import BeforeValidator, Field, model_validator
 
-from decoding_lab.settings.validation import Definitions
+from decoding.protocol import LabError
+from decoding_lab.settings.conditions import Condition, check_conditions, define, is_not, is_on
+from decoding_lab.settings.definitions import BASE, DRAFT
+from decoding_lab.settings.lanes import parse_lane
+from decoding_lab.settings.validation import Definitions, parse
 
 DEFAULT_BASE = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 DEFAULT_DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -22,15 +27,22 @@ LOCAL_FLAGS = {
     "gpus", "only_cpu", "cache_size", "max_batch_size", "trust_remote_code", "vllm_timeout",
     "vllm_gpu_memory_utilization",
 }  # fmt: skip
-FLAG_NEEDS = {
-    "vllm_draft_k": "use_vllm",
-    "vllm_max_model_len": "use_vllm",
-    "vllm_gpu_memory_utilization": "use_vllm",
-    "vllm_timeout": "vllm_url",
-    "alpha": "use_ntk",
-    "start_size": "enable_streaming",
-    "recent_size": "enable_streaming",
-}
+MOST_EXTRA_MODELS = 16
+# What the draft calls each flag of a checkpoint. Its chat template is the base's.
+DRAFT_FLAGS = {
+    "base_model": "draft_base_model", "lora_model": "draft_lora_model", "dtype": "draft_dtype",
+    "tokenizer_path": "draft_tokenizer_path", "load_in_8bit": "draft_model_load_in_8bit",
+    "load_in_4bit": "draft_model_load_in_4bit",
+}  # fmt: skip
+
+NEEDS_DRAFT = is_not(
+    "draft_base_model", "none", "needs a draft. Name one with draft_base_model.", refuses=True
+)
+NEEDS_VLLM = is_on("use_vllm", refuses=True)
+NEEDS_WINDOW = is_on("enable_streaming", refuses=True)
+# Other tools' commands carry `--alpha 1.0`, `--gpus` and flash attention to every machine.
+NEEDS_NTK: Condition = {**is_on("use_ntk", refuses=True), "tolerates": [1]}
+ON_CUDA = is_on("uses_cuda", "has no effect, as no CUDA GPU is in use.")
 
 
 def _location(value: Any) -> Any:
@@ -57,7 +69,9 @@ Location = Annotated[str | None, BeforeValidator(_location)]
 Dtype = Literal["auto", "float32", "bfloat16", "float16", "int8"]
 
 
-class ModelSettings(Definitions):
+class CheckpointFlags(Definitions):
+    """The flags that each model has for itself."""
+
     base_model: Annotated[str, BeforeValidator(_location), Parameter(alias=BASE_MODEL_ALIASES)] = (
         Field(DEFAULT_BASE, description="A Hugging Face id, a folder, or a .gguf file.")
     )
@@ -76,60 +90,112 @@ class ModelSettings(Definitions):
         description="How weights are stored. auto is this hardware's fastest float type; "
         "int8 is faster still on a CPU.",
     )
+
+    def conflict(self) -> tuple[str, list[str]] | None:
+        """A message with a gap for each of the flags that clash, and those flags."""
+        bits = [name for name in ("load_in_8bit", "load_in_4bit") if getattr(self, name)]
+        if len(bits) == 2:
+            return "{} and {} cannot both be on. Choose one.", bits
+        if bits and self.dtype == "int8":
+            return "{} int8 and {} both quantize. Choose one.", ["dtype", *bits]
+        if self.gguf_file and os.path.isfile(self.base_model):
+            return "{} is a file already. Give its folder, or no {}.", ["base_model", "gguf_file"]
+        return None
+
+
+class ExtraModel(CheckpointFlags):
+    """One of `extra_model`."""
+
+    name: str = Field(pattern=r"^\w[\w.-]{0,59}$", description="What use_model calls it.")
+
+
+def _extra_models(value: Any) -> Any:
+    """Each keeps only the flags that were given, as the others come from the base."""
+    models = []
+    for model in [value] if isinstance(value, str | dict) else value or ():
+        model = parse_lane(model, "extra_model") if isinstance(model, str) else model
+        try:
+            models.append(parse(ExtraModel, model).model_dump(exclude_unset=True))
+        except LabError as error:
+            raise LabError(f"In extra_model {len(models) + 1}: {error}") from None
+    return models or None
+
+
+class ModelSettings(CheckpointFlags):
+    """All the model flags. Those of a checkpoint are the base's."""
+
+    extra_model: Annotated[
+        list[Any] | None,
+        BeforeValidator(_extra_models),
+        Parameter(json_list=False, json_dict=False),
+    ] = Field(
+        None,
+        max_length=MOST_EXTRA_MODELS,
+        description="A further model, as name=big,base_model=...,dtype=int8. Give it once for "
+        "each. With no base_model, it is another adapter on the base.",
+    )
+    plugin: Location = Field(
+        None, description="A Python file whose dict PROCESSORS names your own logits processors."
+    )
     draft_base_model: Location = Field(
         "auto",
         description="A small model with the same tokenizer, for speculation, or none. "
         "auto is SmolLM2-135M-Instruct with the default base, and none with any other.",
     )
-    draft_lora_model: Location = Field(None, description="An adapter for the draft.")
-    draft_tokenizer_path: Location = Field(None, description="The draft's tokenizer.")
-    draft_model_load_in_8bit: bool = Field(False, description="Quantize the draft to 8 bits.")
-    draft_model_load_in_4bit: bool = Field(False, description="Quantize the draft to 4 bits.")
-    draft_dtype: Dtype | None = Field(
-        None, description="How the draft is stored; by default as dtype. On a CPU, auto is int8."
+    draft_lora_model: Location = define(None, "An adapter for the draft.", NEEDS_DRAFT)
+    draft_tokenizer_path: Location = define(None, "The draft's tokenizer.", NEEDS_DRAFT)
+    draft_model_load_in_8bit: bool = define(False, "Quantize the draft to 8 bits.", NEEDS_DRAFT)
+    draft_model_load_in_4bit: bool = define(False, "Quantize the draft to 4 bits.", NEEDS_DRAFT)
+    draft_dtype: Dtype | None = define(
+        None, "How the draft is stored; by default as dtype. On a CPU, auto is int8.", NEEDS_DRAFT
     )
-    gpus: Annotated[str | None, BeforeValidator(_gpu_list)] = Field(
+    gpus: Annotated[str | None, BeforeValidator(_gpu_list)] = define(
         None,
+        "The GPUs to spread the model over, such as 0,1. By default all.",
+        ON_CUDA,
         pattern=r"^\d{1,3}(,\d{1,3})*$",
-        description="The GPUs to spread the model over, such as 0,1. By default all.",
     )
     only_cpu: bool = Field(False, description="Use the CPU even if there is a GPU.")
-    use_flash_attention_2: bool = Field(
-        False, description="Insist on torch's flash attention kernel. Needs CUDA."
+    use_flash_attention_2: bool = define(
+        False, "Insist on torch's flash attention kernel. Needs CUDA.", ON_CUDA
     )
     use_ntk: bool = Field(False, description="Stretch RoPE by NTK scaling, for a longer context.")
-    alpha: Annotated[float | Literal["auto"], BeforeValidator(_alpha)] = Field(
+    alpha: Annotated[float | Literal["auto"], BeforeValidator(_alpha)] = define(
         "auto",
-        description="The NTK factor, from 1 to 1024. auto picks one for each request, and is 1 "
+        "The NTK factor, from 1 to 1024. auto picks one for each request, and is 1 "
         "within the trained length.",
+        NEEDS_NTK,
     )
     enable_streaming: bool = Field(
         False, description="Attend only to the first and the latest tokens, so text has no limit."
     )
-    start_size: int = Field(
-        4, ge=0, le=10**6, description="The attention sinks: first tokens kept."
+    start_size: int = define(
+        4, "The attention sinks: first tokens kept.", NEEDS_WINDOW, ge=0, le=10**6
     )
-    recent_size: int = Field(2000, ge=2, le=10**7, description="The latest tokens kept.")
+    recent_size: int = define(2000, "The latest tokens kept.", NEEDS_WINDOW, ge=2, le=10**7)
     cache_8bit: bool = Field(False, description="Store keys and values in 8 bits.")
     cache_size: int | None = Field(
         None, ge=2, description="The KV budget in tokens. By default, from free memory."
     )
     max_batch_size: int = Field(32, ge=1, le=4096, description="The most requests in flight.")
     use_vllm: bool = Field(False, description="Run vLLM in this process, in place of our engine.")
-    vllm_draft_k: int = Field(4, ge=1, le=64, description="The draft length under use_vllm.")
-    vllm_max_model_len: int | None = Field(
-        None, ge=2, description="The context under use_vllm. By default, the longest that fits."
+    vllm_draft_k: int = define(4, "The draft length under use_vllm.", NEEDS_VLLM, ge=1, le=64)
+    vllm_max_model_len: int | None = define(
+        None, "The context under use_vllm. By default, the longest that fits.", NEEDS_VLLM, ge=2
     )
-    vllm_gpu_memory_utilization: float | None = Field(
-        None, gt=0, le=1, description="The share of each GPU's memory that vLLM may take."
+    vllm_gpu_memory_utilization: float | None = define(
+        None, "The share of each GPU's memory that vLLM may take.", NEEDS_VLLM, gt=0, le=1
     )
     vllm_url: str | None = Field(
         None,
         pattern=r"^https?://[^\s@?#]+$",
         description="Ask this running OpenAI-compatible server. Its key goes in VLLM_API_KEY.",
     )
-    vllm_timeout: float = Field(
-        300, gt=0, description="How many seconds the server at vllm_url may stay silent."
+    vllm_timeout: float = define(
+        300,
+        "How many seconds the server at vllm_url may stay silent.",
+        is_on("vllm_url", refuses=True),
+        gt=0,
     )
     trust_remote_code: bool = Field(
         False, description="Run code that comes with the model. Never offered on the page."
@@ -145,40 +211,90 @@ class ModelSettings(Definitions):
     def is_built_in(self) -> bool:
         return not (self.use_vllm or self.vllm_url)
 
+    @property
+    def extra_models(self) -> dict[str, dict[str, Any]]:
+        return {model["name"]: model for model in self.extra_model or ()}
+
+    @property
+    def checkpoints(self) -> dict[str, CheckpointFlags]:
+        """Every model's own flags, by its name, with what it takes from the base filled in."""
+        base = self.model_dump(include=set(CheckpointFlags.model_fields))
+        models = {BASE: base}
+        if self.draft:
+            own = {name: getattr(self, flag) for name, flag in DRAFT_FLAGS.items()}
+            own.update(base_model=self.draft, chat_template=self.chat_template)
+            models[DRAFT] = _inheriting({"dtype": self.dtype}, {n: v for n, v in own.items() if v})
+        for name, own in self.extra_models.items():
+            is_on_base = "base_model" not in own
+            inherited = base | {"lora_model": None} if is_on_base else {"dtype": self.dtype}
+            models[name] = _inheriting(inherited, {n: v for n, v in own.items() if n != "name"})
+        return {name: CheckpointFlags.model_construct(**flags) for name, flags in models.items()}
+
+    @property
+    def locations(self) -> list[str]:
+        """Every model, adapter and tokenizer that these flags read."""
+        named = (
+            getattr(own, flag, None) for own in self.checkpoints.values() for flag in LOCATIONS
+        )
+        return [location for location in dict.fromkeys(named) if location]
+
+    def only(self, name: str, with_draft: bool = True) -> Self:
+        """Flags that load the model `name` as the base, and leave the other extra models out.
+
+        It keeps its name too, so that these flags and a request's settings repeat its run.
+        """
+        own = dict(self.checkpoints[name])
+        alias = {"name": name, "lora_model": own["lora_model"]}
+        own.update(extra_model=[alias] if name in self.extra_models else None)
+        own.update(draft_base_model=self.draft)
+        if not with_draft:
+            own.update(
+                {flag: type(self).model_fields[flag].default for flag in DRAFT_FLAGS.values()}
+            )
+            own.update(draft_base_model=None)
+        return self.model_copy(update=own)
+
     def describe(self, **resolved: Any) -> dict[str, Any]:
         """A record's `model`."""
         return {**self.model_dump(), "draft_base_model": self.draft, **resolved}
 
     def with_absolute_paths(self) -> Self:
         """For a process that has another working folder."""
-        named = {name: getattr(self, name) for name in (*LOCATIONS, "chat_template")}
-        paths = {n: os.path.abspath(p) for n, p in named.items() if p and os.path.exists(p)}
-        return self.model_copy(update=paths)
+
+        def absolute(flags: Mapping[str, Any]) -> dict[str, Any]:
+            named = {name: flags.get(name) for name in (*LOCATIONS, "chat_template", "plugin")}
+            return {n: os.path.abspath(p) for n, p in named.items() if p and os.path.exists(p)}
+
+        extras = [model | absolute(model) for model in self.extra_models.values()] or None
+        return self.model_copy(update={**absolute(dict(self)), "extra_model": extras})
+
+    def check_conditions(self, **facts: Any) -> list[str]:
+        return check_conditions(self, {"draft_base_model": self.draft or "none", **facts})
 
     @model_validator(mode="after")
     def _agree(self) -> Self:
-        for prefix, dtype in (("", "dtype"), ("draft_model_", "draft_dtype")):
-            chosen = [
-                n for n in (f"{prefix}load_in_8bit", f"{prefix}load_in_4bit") if getattr(self, n)
-            ]
-            if len(chosen) == 2:
-                raise ValueError(f"{chosen[0]} and {chosen[1]} cannot both be on. Choose one.")
-            if chosen and getattr(self, dtype) == "int8":
-                raise ValueError(f"{dtype} int8 and {chosen[0]} both quantize. Choose one.")
+        taken = {BASE, DRAFT, self.lora_model or self.base_model}  # the last is the API's name
+        for model in self.extra_model or ():
+            if model["name"] in taken:
+                raise ValueError(
+                    f"The name {model['name']} is taken. Give that extra_model another."
+                )
+            taken.add(model["name"])
+        for name, flags in self.checkpoints.items():
+            if conflict := flags.conflict():
+                message, names = conflict
+                names = [DRAFT_FLAGS[flag] if name == DRAFT else flag for flag in names]
+                where = f"In the extra_model {name}: " * (name in self.extra_models)
+                raise ValueError(where + message.format(*names))
         if self.use_vllm and self.vllm_url:
             raise ValueError("use_vllm and vllm_url cannot both be given. Choose one.")
-        for name, needed in FLAG_NEEDS.items():
-            is_set = getattr(self, name) != type(self).model_fields[name].default
-            if is_set and not getattr(self, needed) and (name, self.alpha) != ("alpha", 1):
-                raise ValueError(f"{name} has no effect without {needed}.")
-        if self.gguf_file and os.path.isfile(self.base_model):
-            raise ValueError("base_model is a file already. Give its folder, or no gguf_file.")
-        for name, value in self:
-            if (
-                name.startswith("draft_")
-                and name != "draft_base_model"
-                and value
-                and not self.draft
-            ):
-                raise ValueError(f"{name} needs a draft. Name one with draft_base_model.")
+        self.check_conditions()
         return self
+
+
+def _inheriting(inherited: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
+    """A way to quantize that a model asks for takes the place of one that it would inherit."""
+    if own.get("load_in_8bit") or own.get("load_in_4bit") or own.get("dtype") == "int8":
+        inherited = inherited | {"load_in_8bit": False, "load_in_4bit": False}
+        inherited["dtype"] = "auto" if inherited["dtype"] == "int8" else inherited["dtype"]
+    return inherited | own

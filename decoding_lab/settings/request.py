@@ -5,9 +5,10 @@ from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, model_validator
 
-from decoding.protocol import LabError
 from decoding_lab.records import Message, Record, blank_record
-from decoding_lab.settings.definitions import LONGEST_TEXT, Settings, Text
+from decoding_lab.settings.conditions import define
+from decoding_lab.settings.definitions import LONGEST_TEXT, NEEDS_CHAT, Settings, Text
+from decoding_lab.settings.processors import fold_arguments, merge_arguments
 from decoding_lab.settings.validation import from_json_text
 
 REASONING_NAMES = dict.fromkeys(("reasoning", "thinking"), "reasoning_content")  # vLLM's, Ollama's
@@ -38,8 +39,12 @@ def _plain_messages(value: Any) -> Any:
 
 
 class Request(Settings):
+    """The settings, and a prompt or a conversation."""
+
     prompt: Text | None = None
-    messages: Annotated[list[Message] | None, BeforeValidator(_plain_messages)] = None
+    messages: Annotated[list[Message] | None, BeforeValidator(_plain_messages)] = define(
+        None, "A conversation in OpenAI's shape.", NEEDS_CHAT
+    )
 
     @model_validator(mode="after")
     def _asks_one_thing(self) -> Self:
@@ -73,13 +78,8 @@ class Request(Settings):
         return self.model_copy(update=unset)
 
     def conversation(self) -> tuple[str | None, list[Any]]:
-        """The system prompt and the turns, once `with_prompt` is resolved."""
+        """The system prompt and the turns."""
         system, turns = self.system_prompt, list(self.messages or [])
-        if not self.with_prompt and (system or turns):
-            name = "system_prompt" if system else "messages"
-            raise LabError(
-                f"{name} needs a chat, and this is a raw completion. Turn with_prompt on."
-            )
         if turns and turns[0]["role"] == "system":
             system = turns.pop(0)["content"]
         return system, turns or [{"role": "user", "content": self.prompt}]
@@ -103,6 +103,9 @@ def opening_record(request: Request, model: Mapping[str, Any], warnings: Sequenc
 
 def overlay(shared: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
     """`own` overrides `shared`, and so do its system message and either form of its prefix."""
+    shared, own = fold_arguments(shared), fold_arguments(own)
+    if arguments := own.get("processor_args"):
+        own = {**own, "processor_args": merge_arguments(shared.get("processor_args"), arguments)}
     if own.get("prefix_text") or own.get("prefix_token_ids"):
         shared = {name: value for name, value in shared.items() if not name.startswith("prefix_")}
     messages = own.get("messages")

@@ -44,14 +44,21 @@ def from_json_text(value: Any) -> Any:
         raise ValueError("Input should be JSON that is less deeply nested") from None
 
 
+def one_or_many(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
 def near_name(name: str, names: Iterable[str], likeness: float = 0.6) -> str | None:
     spelling = name.lower().replace("-", "_").replace(" ", "_")
     return next(iter(difflib.get_close_matches(spelling, list(names), 1, likeness)), None)
 
 
-def describe(error: ValidationError, names: Iterable[str] = ()) -> str:
+def describe(error: ValidationError, names: Iterable[str] = (), place: str = "") -> str:
+    """`place` names the value, where the error does not. `names` are those that exist."""
     problem = error.errors()[0]
-    place = ".".join(str(part) for part in problem["loc"] if part != "[key]")[:LONGEST_QUOTE]
+    place = (
+        place or ".".join(str(part) for part in problem["loc"] if part != "[key]")[:LONGEST_QUOTE]
+    )
     if problem["type"] == "extra_forbidden" and len(problem["loc"]) == 1:
         guess = near_name(place, names)
         return f"There is no setting {place!r}. " + (f"Did you mean {guess}?" if guess else "")

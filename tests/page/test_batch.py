@@ -7,7 +7,7 @@ from decoding_lab import LabError
 from decoding_lab.server.page.batch import run_batch
 from tests.page.conftest import HOSTILE
 from tests.passes import slow_down
-from tests.serving import lab_of, wait_until
+from tests.serving import served, wait_until
 
 
 def run_file(visitor, path):
@@ -34,7 +34,7 @@ def test_a_file_is_uploaded_stopped_resumed_and_downloaded(
     tab.get_by_text("Column, rows and passages").click()
     tab.get_by_label("column").fill("query")
 
-    slow_down(lab_of(server), monkeypatch, 0.05)
+    slow_down(served(server), monkeypatch, 0.05)
     visitor.button("Run file").click()
     expect(tab.locator("tbody tr")).to_have_count(2)
     visitor.button("Stop").click()

@@ -1,5 +1,6 @@
 from playwright.sync_api import expect
 
+from decoding_lab.server.page import answers
 from tests.conftest import MODES
 from tests.page.conftest import HOSTILE
 from tests.tiny import spell
@@ -11,9 +12,8 @@ def say(visitor, text):
 
 
 def test_a_conversation_can_be_retried_edited_undone_and_cleared(visit, server, monkeypatch):
-    with server.host.borrow() as lab:
-        asked, stream = [], lab.stream
-        monkeypatch.setattr(lab, "stream", lambda **r: asked.append(r) or stream(**r))
+    asked, stream = [], answers.open_stream
+    monkeypatch.setattr(answers, "open_stream", lambda b, r, s: asked.append(r) or stream(b, r, s))
     visitor = visit(chat={"system_prompt": "Be brief.", **MODES["both"]})
     page, turns = visitor.page, visitor.page.locator(".turn")
     visitor.tab("Chat")

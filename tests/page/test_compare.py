@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 from playwright.sync_api import expect
 
-from tests.oracles import engine_of
+from tests.oracles import scheduler_of
 from tests.page.conftest import HOSTILE, LANES, SHARED
 from tests.passes import slow_down
-from tests.serving import lab_of, wait_until
+from tests.serving import served, wait_until
 from tests.tiny import spell
 
 
@@ -39,8 +39,9 @@ def test_lanes_show_the_engines_answers_and_explain_them(visit, lab):
     expect(lanes.nth(1).locator(".token").nth(at)).to_have_class(re.compile("parts"))
     lanes.nth(1).get_by_text(f"Leaves lane 1 at token {at + 1}").click()
     expect(page.locator(".inspector .reason")).to_contain_text("differ in guidance_scale")
-    expect(page.locator(".inspector thead")).to_have_text(
-        ["TokenModelFinal", "TokenModelNegativeGuidedFinal"]
+    later = ["repetition_penalty", "temperature", "top_k", "top_p", "Outcome"]
+    expect(page.locator(".inspector thead th")).to_have_text(
+        ["Token", "model", *later, "Token", "model", "(negative)", "guidance", *later]
     )
     shares = (
         page.locator(".inspector table")
@@ -49,7 +50,9 @@ def test_lanes_show_the_engines_answers_and_explain_them(visit, lab):
     )
     token = records[1]["tokens"][at]
     stages = [np.exp(token[name]) for name in ("logprob", "negative_logprob", "guided_logprob")]
-    assert shares == pytest.approx([*stages, token["final_probability"]], rel=1e-3)
+    assert [*shares[:3], shares[-1]] == pytest.approx(
+        [*stages, token["final_probability"]], rel=1e-3
+    )
     expect(page.locator(".inspector")).to_contain_text("cut by top_p")
 
     expect(lanes.nth(2).locator("del:visible")).to_have_count(0)
@@ -121,7 +124,7 @@ def test_a_mistake_gets_a_message_and_loses_nothing(visit):
 
 
 def test_stop_leaving_and_errors_free_the_model(visit, server, monkeypatch):
-    lab, long = lab_of(server), {"max_new_tokens": 400}
+    lab, long = served(server), {"max_new_tokens": 400}
     passes = slow_down(lab, monkeypatch)
     visitor = visit(long, LANES[:2])
     for leave in (visitor.button("Stop").click, visitor.page.reload):
@@ -130,7 +133,7 @@ def test_stop_leaving_and_errors_free_the_model(visit, server, monkeypatch):
         wait_until(lambda: len(passes) > 3)
         expect(visitor.lanes.first.locator(".token").nth(2)).to_be_attached()
         leave()
-        wait_until(lambda: engine_of(lab).cache_in_use == 0)
+        wait_until(lambda: scheduler_of(lab).cache_in_use == 0)
         assert len(passes) < 300
         expect(visitor.button("Run")).to_be_enabled()
     monkeypatch.undo()
@@ -144,7 +147,7 @@ def test_stop_leaving_and_errors_free_the_model(visit, server, monkeypatch):
 
 
 def test_lanes_together_share_passes_and_say_so(visit, server, lab, monkeypatch):
-    passes = slow_down(lab_of(server), monkeypatch)
+    passes = slow_down(served(server), monkeypatch)
     visitor = visit()
     visitor.page.get_by_label("Run lanes together").check()
     visitor.run()
@@ -191,7 +194,7 @@ def test_html_stays_text_in_answers_tooltips_and_exports(visit, tmp_path):
 
 
 def test_two_visitors_see_nothing_of_each_other(visit, server, lab, monkeypatch):
-    slow_down(lab_of(server), monkeypatch, 0.05)
+    slow_down(served(server), monkeypatch, 0.05)
     one, other = (visit(lanes=LANES[:2], prompt=prompt) for prompt in ("Mine", "Yours"))
     for visitor in (one, other):
         visitor.button("Run").click()

@@ -10,7 +10,7 @@ from playwright.sync_api import expect
 from decoding_lab.cli import run
 from tests.page.conftest import LANES
 from tests.passes import slow_down
-from tests.serving import lab_of
+from tests.serving import served
 
 STORED = Path(__file__).parents[1] / "stored" / "comparison-1.json"
 
@@ -23,7 +23,7 @@ def test_a_saved_comparison_opens_whole_with_no_model_run(visit, server, monkeyp
     visitor.run("Run sweep")
     saved, texts = visitor.download("Save").read_bytes(), visitor.texts()
 
-    passes = slow_down(lab_of(server), monkeypatch, 0)
+    passes = slow_down(served(server), monkeypatch, 0)
     other = visit(lanes=[{}, {}], prompt="Something else")
     other.open(b"\xef\xbb\xbf" + saved)
     expect(other.lanes).to_have_count(5)

@@ -2,10 +2,9 @@ import weakref
 
 from playwright.sync_api import expect
 
-from decoding_lab.server.access import Access
 from tests.oracles import runner_of
 from tests.page.conftest import LANES, SHARED
-from tests.serving import lab_of, serve
+from tests.serving import serve, served
 
 
 def load(visitor):
@@ -15,7 +14,7 @@ def load(visitor):
 
 def test_another_model_loads_while_a_pinned_lane_stays(visit, base, draft):
     with serve({"base_model": base}) as server:
-        old = weakref.ref(runner_of(lab_of(server)))
+        old = weakref.ref(runner_of(served(server)))
         visitor = visit(lanes=LANES[:2], url=server.url)
         page = visitor.page
         visitor.run()
@@ -23,12 +22,12 @@ def test_another_model_loads_while_a_pinned_lane_stays(visit, base, draft):
         before = visitor.texts()[0]
 
         visitor.tab("Models")
-        page.get_by_label("base_model", exact=True).fill(f"{base}/missing")
+        page.locator("#base-model").get_by_label("base_model", exact=True).fill(f"{base}/missing")
         load(visitor)
         expect(visitor.alert).to_contain_text("missing")
-        assert old() is runner_of(lab_of(server))
+        assert old() is runner_of(served(server))
 
-        page.get_by_label("base_model", exact=True).fill(draft)
+        page.locator("#base-model").get_by_label("base_model", exact=True).fill(draft)
         page.get_by_label("draft_base_model").fill(base)
         load(visitor)
         expect(page.locator("#models .facts")).to_contain_text("The draft fits")
@@ -43,20 +42,20 @@ def test_another_model_loads_while_a_pinned_lane_stays(visit, base, draft):
 
 
 def test_strangers_log_in_and_pick_from_a_list(visit, base, draft):
-    access = Access(is_public=True, listed=[base, draft], logins=[("ada", "secret")])
-    with serve({"base_model": base}, access) as server:
+    options = {"is_public": True, "allow_model": draft, "auth": "ada:secret"}
+    with serve({"base_model": base}, **options) as server:
         visitor = visit(url=server.url, login={"username": "ada", "password": "secret"})
         visitor.tab("Models")
-        choice = visitor.page.get_by_label("base_model", exact=True)
+        choice = visitor.page.locator("#base-model").get_by_label("base_model", exact=True)
         expect(choice.locator("option")).to_have_text([base, draft])
-        expect(visitor.page.locator("#models .wide input")).to_have_count(0)
+        expect(visitor.page.locator("#base-model .wide input")).to_have_count(0)
         choice.evaluate("list => list.append(new Option('/etc'))")
         choice.select_option("/etc")
         load(visitor)
         expect(visitor.alert).to_contain_text("not among the models")
         choice.select_option(draft)
         load(visitor)
-        assert lab_of(server).model["base_model"] == draft
+        assert served(server).describe().description["base_model"] == draft
 
         visitor.page.context.clear_cookies()
         for route in ("queue/join", "component_server"):

@@ -1,72 +1,236 @@
 """The built-in engine as a back end."""
 
-from collections.abc import Callable
+import copy
+import threading
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from contextlib import closing
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any, Self
+from weakref import WeakSet, WeakValueDictionary
 
-from decoding.engine.decoder import Decoder
-from decoding.engine.scheduler import Limits
-from decoding.protocol import REWIND_TOKENS, LabError
+import torch
+
+from decoding.engine.admission import Limits
+from decoding.engine.job import Job
+from decoding.engine.scheduler import Scheduler
+from decoding.protocol import REWIND_TOKENS, Extension, LabError, Runner, Unavailable
+from decoding.sampling.scoring import log_normaliser
+from decoding_lab.backends.base import Backend, Delivery, Run
 from decoding_lab.backends.built_in.generation import Generation
-from decoding_lab.backends.built_in.planning import make_plan
-from decoding_lab.backends.encoding import encode_request
-from decoding_lab.backends.protocol import Run, Unavailable
+from decoding_lab.backends.built_in.planning import Plan, make_plan
+from decoding_lab.backends.built_in.setup import Setup, bytes_to_load
+from decoding_lab.backends.encoding import Encoded, encode_request
+from decoding_lab.backends.overview import Overview, Tokenized
+from decoding_lab.settings.definitions import BASE, DRAFT
+from decoding_lab.settings.model_flags import ModelSettings
+from decoding_lab.settings.presets import NEUTRAL
 from decoding_lab.settings.request import Request
-from models.loading.weights import LoadedModel
-
-if TYPE_CHECKING:
-    from decoding_lab.backends.built_in.setup import Setup
+from models.loading.reference import load_reference
+from models.loading.sharing import WeightGroup
+from models.loading.weights import LoadedWeights
 
 CACHE_SHARE_OF_FREE_MEMORY = 0.7
-KEPT_SHARE_OF_CACHE, LEAST_KEPT_TOKENS = 0.25, 8192
+PREFIX_SHARE_OF_CACHE, LEAST_PREFIX_TOKENS = 0.25, 8192
+SCORED_IN_A_PASS = 64
 
 
-def _limits(setup: "Setup", token_bytes: int) -> Limits:
-    """Finished requests may fill a budget that was asked for, but not all that is merely free."""
-    asked, jobs = setup.flags.cache_size, setup.flags.max_batch_size
-    affordable = setup.hardware.free_bytes() * CACHE_SHARE_OF_FREE_MEMORY / max(token_bytes, 1)
-    size = asked or min(int(affordable), 2 * jobs * (setup.reach(setup.target) + REWIND_TOKENS))
-    return Limits(size, asked or max(int(size * KEPT_SHARE_OF_CACHE), LEAST_KEPT_TOKENS), jobs)
+def _only_extras_change(old: ModelSettings, new: ModelSettings) -> bool:
+    """Any other load reads all files again, since the user may have changed them."""
+    return old.extra_model != new.extra_model and all(
+        value == getattr(new, name) for name, value in old if name != "extra_model"
+    )
 
 
-class BuiltIn:
-    def __init__(
-        self, setup: "Setup", target: LoadedModel, draft: LoadedModel | None = None
-    ) -> None:
-        if draft and not draft.runner.can_rewind:
+class BuiltIn(Backend):
+    """Named models on one scheduler. A successor may take over the scheduler and some weights."""
+
+    def __init__(self, flags: ModelSettings, replacing: "BuiltIn | None" = None) -> None:
+        self.flags = flags
+        self.setup = Setup(flags)
+        self.scheduler = Scheduler(Limits(flags.cache_size or 0, 0, flags.max_batch_size))
+        self._weights: dict[Hashable, LoadedWeights] = {}  # by the key of their group
+        self._released: WeakValueDictionary[Hashable, LoadedWeights] = WeakValueDictionary()
+        self._jobs: WeakSet[Job] = WeakSet()
+        self._submitting = threading.Lock()
+        self._closed_because: str | None = None
+        if replacing and _only_extras_change(replacing.flags, flags):
+            keys, self.scheduler = {group.key for group in self.setup.groups}, replacing.scheduler
+            self._weights = {key: w for key, w in replacing._weights.items() if key in keys}
+        leaving = (
+            [g for g in replacing.setup.groups if g.key not in self._weights] if replacing else []
+        )
+        self.setup.check_room(self._missing(), sum(group.resident_bytes for group in leaving))
+        self._overview = self._survey()
+
+    @property
+    def weights(self) -> dict[str, LoadedWeights]:
+        """Of the models that are in memory, by name."""
+        loaded = self._weights
+        return {
+            n: loaded[m.group.key] for n, m in self.setup.models.items() if m.group.key in loaded
+        }
+
+    def _missing(self) -> list[WeightGroup]:
+        return [group for group in self.setup.groups if group.key not in self._weights]
+
+    def load(self) -> Self:
+        self._weights = {**self._released, **self._weights}
+        self.setup.check_room(self._missing())
+        loaded = {group.key: group.load() for group in self._missing()}
+        self._weights = {**self._weights, **loaded}
+        if DRAFT in self.weights and not self.weights[DRAFT].runner.can_rewind:
             raise LabError(
-                f"{setup.flags.draft} cannot be a draft: its recurrent state cannot roll back. "
+                f"{self.flags.draft} cannot be a draft: its recurrent state cannot roll back. "
                 "Choose a draft that uses attention alone."
             )
-        self.setup, self.target, self.draft = setup, target, draft
-        self.warnings = [*setup.warnings, *target.warnings, *(draft.warnings if draft else ())]
-        self.kv_token_bytes = sum(model.kv_token_bytes for model in (target, draft) if model)
-        limits = _limits(setup, self.kv_token_bytes)
-        self.decoder = Decoder(target.runner, draft.runner if draft else None, limits)
-        self.engine = self.decoder.engine
-        self.description: dict[str, Any] = setup.flags.describe(
-            dtype=target.dtype,
-            draft_dtype=draft and draft.dtype,
-            cache_size=limits.cache_size,
-            device=setup.hardware.device,
+        self._closed_because = None
+        self._fit_cache()
+        return self
+
+    def _kv_token_bytes(self) -> int:
+        """A token of the budget may be any model's, and may be in the draft's context too."""
+        sizes = {name: weights.kv_token_bytes for name, weights in self.weights.items()}
+        return sizes.pop(DRAFT, 0) + max(sizes.values(), default=0)
+
+    def _fit_cache(self) -> None:
+        """The prefix cache may fill a budget that was asked for, but not all free memory."""
+        asked, jobs = self.flags.cache_size, self.flags.max_batch_size
+        free = self.free_bytes() * CACHE_SHARE_OF_FREE_MEMORY
+        longest = max(model.positions for name, model in self.setup.models.items() if name != DRAFT)
+        useful = 2 * jobs * (longest + REWIND_TOKENS)
+        size = asked or max(min(int(free / max(self._kv_token_bytes(), 1)), useful), 2)
+        prefixes = asked or max(int(size * PREFIX_SHARE_OF_CACHE), LEAST_PREFIX_TOKENS)
+        self.scheduler.limits = Limits(size, prefixes, jobs)
+        self._overview = self._survey()
+
+    def _survey(self) -> Overview:
+        setup, models = self.setup, self.setup.models
+        common = {
+            "cache_size": self.scheduler.limits.cache_size or None,
+            "device": setup.hardware.device,
+        }
+        dtypes = {
+            "dtype": models[BASE].dtype,
+            "draft_dtype": self.flags.draft and models[DRAFT].dtype,
+        }
+        return Overview(
+            self.flags.describe(**dtypes, **common),
+            {name: model.info(**common) for name, model in models.items()},
+            setup.warnings + [w for weights in self._weights.values() for w in weights.warnings],
+            setup.processors,
+            weight_bytes=sum(group.resident_bytes for group in setup.groups),
+            bytes_to_load=bytes_to_load(self._missing()),
+            kv_token_bytes=self._kv_token_bytes(),
         )
 
-    def plan(self, request: Request, starts_warm: bool = False) -> Callable[[], Run]:
-        plan = make_plan(request, self.setup, self)
-        plan = replace(plan, task=replace(plan.task, starts_warm=starts_warm))
-        return lambda: Generation(plan, self.setup.target, self.decoder, self.description)
+    def describe(self) -> Overview:
+        in_use, seconds = self.scheduler.cache_in_use, self.scheduler.timer.prompt_seconds
+        return replace(self._overview, cache_in_use=in_use, prompt_seconds=seconds)
+
+    def _plan(self, request: Request, encoded: Encoded | None = None) -> Plan:
+        return make_plan(request, self.setup, self._overview, self.weights, encoded)
+
+    def check(self, request: Request) -> None:
+        self._plan(request)
+
+    def tokenize(self, request: Request) -> Tokenized:
+        plan = self._plan(request)
+        task, stretches = plan.task, plan.task.target.options.ntk_alpha != 1
+        return Tokenized(plan.request, task.prompts, task.max_tokens, task.cache_tokens, stretches)
 
     def measure(self, request: Request) -> tuple[int, int]:
-        request = request.with_defaults(self.setup.defaults(request))
-        limit = self.setup.context_limit(self.setup.target)
-        encoded = encode_request(request, self.setup.target, limit)
-        prompt, guidance = encoded.prompt, encoded.guidance
-        lengths = [len(prompt), len(guidance.negative_prompt)] if guidance else [len(prompt)]
-        budget = self.engine.cache_size // len(lengths)
-        return max(lengths), limit if self.setup.most_cached <= budget else min(limit, budget)
+        info, budget = self._overview.model(request.use_model), self.scheduler.limits.cache_size
+        request, limit = request.with_defaults(info.defaults_for(request)), info.context_length
+        encoded = encode_request(request, self.setup.models[request.use_model].checkpoint, limit)
+        lengths = [len(tokens) for tokens in encoded.contexts.values()]
+        budget //= len(lengths)
+        return max(lengths), limit if self.setup.window_capacity <= budget else min(limit, budget)
+
+    def plan(self, request: Request, delivery: Delivery) -> Callable[[], Run]:
+        plan = self._plan(request)
+        self._runners(plan)
+        return lambda: self._submit(plan, delivery)
+
+    def _runners(self, plan: Plan) -> dict[str, Runner]:
+        runners = {name: weights.runner for name, weights in self.weights.items()}
+        if not plan.task.model_names <= runners.keys():
+            raise Unavailable(self._closed_because)
+        return runners
+
+    def _submit(self, plan: Plan, delivery: Delivery) -> Run:
+        with self._submitting:
+            run = Generation(plan, delivery, self.scheduler, self._runners(plan))
+            self._jobs.add(run.job)
+        return run
 
     def advance(self) -> None:
-        self.engine.advance()
+        self.scheduler.advance()
 
-    def close(self, reason: str) -> None:
-        self.engine.close(Unavailable(reason))
+    def _release(self, reason: str, sparing: Collection[LoadedWeights]) -> None:
+        with self._submitting:
+            self._closed_because = reason
+            self._released.update({k: w for k, w in self._weights.items() if w not in sparing})
+            self._weights = {k: w for k, w in self._weights.items() if w in sparing}
+            jobs = [job for job in self._jobs if not job.runners.keys() <= self.weights.keys()]
+        self.scheduler.stop(jobs, Unavailable(reason))
+
+    def abort(self, reason: str) -> None:
+        self._release(reason, sparing=())
+
+    def close(self, reason: str, successor: Backend | None = None) -> None:
+        heir = successor if isinstance(successor, BuiltIn) else None
+        self._release(reason, heir._weights.values() if heir else ())
+        self.scheduler.clear_prefix_cache()
+        self.setup.hardware.return_memory()
+        if heir and not heir._missing():  # it was loaded while the room was still taken
+            heir._fit_cache()
+
+    def outlives(self, successor: Backend) -> bool:
+        taken = successor._weights.values() if isinstance(successor, BuiltIn) else ()
+        return all(weights in taken for weights in self._weights.values())
+
+    def fork(self) -> Self:
+        twin = copy.copy(self)
+        twin._jobs, twin._released = WeakSet(), WeakValueDictionary()
+        return twin
+
+    def score(self, prompt: Sequence[int], answer: Sequence[int], guidance_scale: float) -> Run:
+        settings = {**NEUTRAL, "temperature": 0, "top_logprobs": 1, "ignore_eos": True}
+        request = Request.model_construct(
+            None, prompt="", max_new_tokens=len(answer), guidance_scale=guidance_scale, **settings
+        )
+        negative = list(prompt[-1:]) if guidance_scale != 1 else None
+        return self._submit(
+            self._plan(request, Encoded(list(prompt), negative, list(answer))), Delivery()
+        )
+
+    def losses(self, tokens: Sequence[int], first: int = 1) -> Iterator[list[float]]:
+        if min(len(tokens), self.setup.window_capacity) > (
+            size := self.scheduler.limits.cache_size
+        ):
+            raise LabError(f"The text has {len(tokens):,} tokens, and cache_size is {size:,}.")
+        runner, choice = (
+            self.weights[BASE].runner,
+            self.setup.models[BASE].choose(len(tokens), len(tokens)),
+        )
+        with closing(runner.open(len(tokens), choice.options)) as context:
+            for start in range(1, len(tokens), SCORED_IN_A_PASS):
+                end = min(start + SCORED_IN_A_PASS, len(tokens))
+                scored = tokens[max(start, first) : end]
+                (logits,) = runner.run(
+                    [Extension(context, tokens[start - 1 : end - 1], len(scored))]
+                )
+                yield [
+                    float(log_normaliser(row) - row[t])
+                    for row, t in zip(logits, scored, strict=True)
+                ]
+
+    def load_reference(self, name: str, dtype: str) -> Any:
+        checkpoint = self.setup.models[name].checkpoint
+        return load_reference(checkpoint, self.setup.hardware, getattr(torch, dtype))
+
+    def clear_prefix_cache(self) -> None:
+        self.scheduler.clear_prefix_cache()
+
+    def free_bytes(self) -> int:
+        return self.setup.hardware.free_bytes()

@@ -1,57 +1,74 @@
 """One request on its way through the engine, seen as a growing record."""
 
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, cast
 
-from decoding.engine.decoder import Decoder
-from decoding.sampling import trace
+from decoding.engine import decoder
+from decoding.engine.scheduler import Scheduler
+from decoding.protocol import Runner
+from decoding.sampling.trace import Column, Explanation, TokenTrace
+from decoding_lab.backends.base import Delivery
 from decoding_lab.backends.built_in.planning import Plan
 from decoding_lab.backends.text_stream import TextStream, TokenNames
 from decoding_lab.records import Candidate, Record, Stats, Token
 from decoding_lab.settings.request import opening_record
 from decoding_lab.settings.validation import message_of
-from models.loading.checkpoint import Checkpoint
+
+READ_AHEAD = 32  # tokens that a stream may have unread before it pauses
+
+
+def _rows(columns: Mapping[str, Column], count: int) -> list[dict[str, float]]:
+    values = {name: column.tolist() for name, column in columns.items()}
+    return [{name: column[row] for name, column in values.items()} for row in range(count)]
 
 
 class Generation:
+    """A job of the engine as a `Run`."""
+
     def __init__(
-        self, plan: Plan, checkpoint: Checkpoint, decoder: Decoder, model: dict[str, Any]
+        self, plan: Plan, delivery: Delivery, scheduler: Scheduler, runners: Mapping[str, Runner]
     ) -> None:
-        request = plan.request
+        request, model = plan.request, plan.model
         self._plan = plan
-        self._names = TokenNames(checkpoint.tokenizer, plan.task.prompt)
-        self._model = model
-        self._end_tokens = checkpoint.end_tokens
+        self._names = TokenNames(model.tokenizer, plan.task.prompt)
         self._text = TextStream(
-            checkpoint.tokenizer,
+            model.tokenizer,
             plan.task.prompt if plan.encoded.continues_text else [],
             request.stop or [],
-            checkpoint.end_tokens,
+            model.end_tokens,
             request.ignore_eos,
         )
         self._tokens: list[Token] = []
-        self._clock = decoder.clock
-        self._engine = decoder.engine
-        self.job, self._answer = decoder.start(plan.task, self._text.add)
+        self._tokens_read = 0
+        self._scheduler = scheduler
+        task = replace(plan.task, starts_warm=delivery.starts_warm)
+        self.job, self._answer = decoder.make_job(
+            task, runners, scheduler.timer, self._text.add, delivery.caller
+        )
+        if delivery.is_streamed:
+            self.job.is_paused = lambda: self.progress - self._tokens_read >= READ_AHEAD
+        scheduler.submit(self.job)
 
     @property
     def is_done(self) -> bool:
-        return self.job.done
+        return self.job.is_done
 
     @property
     def error(self) -> Exception | None:
-        return self.job.error if self.job.done else self._engine.closed_because
+        return self.job.error
 
     @property
     def progress(self) -> int:
         return len(self._answer.trace)
 
     def cancel(self) -> None:
-        self._engine.cancel(self.job)
+        self._scheduler.stop([self.job])
 
     def record(self, is_final: bool) -> Record:
         request, answer = self._plan.request, self._answer
-        count = len(answer.trace)  # another thread may be adding to it
-        record = opening_record(request, self._model, self._plan.warnings)
+        count = self._tokens_read = len(answer.trace)  # another thread may be adding to it
+        record = opening_record(request, self._plan.model.description, self._plan.warnings)
         record["text"] = self._text.final_text() if is_final else self._text.settled_text()
         record["token_ids"] = answer.tokens[:count]
         if self._plan.encoded.starts_in_reasoning:
@@ -70,12 +87,13 @@ class Generation:
 
     def _fill_stats(self, stats: Stats, count: int) -> None:
         answer, forced = self._answer, len(self._plan.task.prefix)
-        ended = answer.trace[count - 1].time if answer.finish_reason and count else self._clock()
-        stats["prompt_tokens"] = len(self._plan.task.prompt)
-        read = stats["prompt_tokens"] - 1
-        stats["cached_prompt_tokens"] = (
-            read if answer.is_warm else min(self.job.copied_tokens, read)
+        ended = (
+            answer.trace[count - 1].time
+            if answer.finish_reason and count
+            else self._scheduler.timer.clock()
         )
+        stats["prompt_tokens"] = len(self._plan.task.prompt)
+        stats["cached_prompt_tokens"] = min(self.job.first_read or 0, stats["prompt_tokens"])
         stats["new_tokens"] = count
         if forced:
             stats["prefix_tokens"] = min(forced, count)
@@ -89,20 +107,40 @@ class Generation:
             if span := answer.trace[count - 1].time - first:
                 stats["tokens_per_second"] = (count - forced - 1) / span
 
-    def _candidate(self, candidate: trace.Candidate) -> Candidate:
-        fields: dict[str, Any] = {"id": candidate.id, "text": self._names[candidate.id]}
-        if candidate.id in self._names.raw:
-            fields["bytes"] = self._names.raw[candidate.id]
-        return cast(Candidate, fields | vars(candidate))
+    def _candidates(self, explanation: Explanation) -> list[Candidate]:
+        count, candidates = len(explanation.tokens), []
+        stages, references = (
+            _rows(table, count) for table in (explanation.stages, explanation.references)
+        )
+        for row, token in enumerate(explanation.tokens):
+            candidate = Candidate(
+                id=token,
+                text=self._names[token],
+                logprob=stages[row]["model"],
+                negative_logprob=references[row].get("negative"),
+                guided_logprob=stages[row].get("guidance"),
+                draft_logprob=references[row].get("draft"),
+                final_probability=float(explanation.final_probability[row]),
+                removed_by=explanation.removed_by[row],
+                stages=stages[row],
+                references=references[row],
+            )
+            if culprit := explanation.pushed_out_by[row]:
+                candidate["pushed_out_by"] = culprit
+            if token in self._names.raw:
+                candidate["bytes"] = self._names.raw[token]
+            candidates.append(candidate)
+        return candidates
 
-    def _token(self, token: trace.TokenTrace, text: str) -> Token:
+    def _token(self, token: TokenTrace, text: str) -> Token:
         explanation = token.explanation
         assert explanation is not None
-        traced = {
-            **self._candidate(explanation.chosen),
+        chosen, *others = self._candidates(explanation)
+        traced: dict[str, Any] = {
+            **chosen,
             "text": text,
-            "top": list(map(self._candidate, explanation.top)),
-            "promoted": list(map(self._candidate, explanation.promoted)),
+            "top": others[: explanation.top_count],
+            "promoted": others[explanation.top_count :],
             "entropy": explanation.entropy,
             "runner_up": explanation.runner_up,
             "margin": explanation.margin,
@@ -112,6 +150,6 @@ class Generation:
             "draft_length": token.draft_length,
             "rejected": [{"id": id_, "text": self._names[id_]} for id_ in token.rejected],
         }
-        if token.id in self._end_tokens:
+        if token.id in self._plan.model.end_tokens:
             traced["is_end"] = True
         return cast(Token, traced)

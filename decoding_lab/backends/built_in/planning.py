@@ -1,45 +1,55 @@
 """From a request to a task in tokens. Whatever cannot be honoured is refused or warned about."""
 
-from __future__ import annotations
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
 
-from dataclasses import dataclass, fields, replace
-from typing import TYPE_CHECKING, Any
-
-from decoding.engine.task import Speculation, Task
+from decoding.engine.task import Task
 from decoding.protocol import UNLIMITED, LabError
-from decoding.sampling.sampler import Sampling
+from decoding_lab.backends.built_in.modes import scoring_modes, speculation
+from decoding_lab.backends.built_in.named_model import NamedModel
+from decoding_lab.backends.built_in.processor_stages import processor_stages
+from decoding_lab.backends.built_in.setup import Setup
 from decoding_lab.backends.encoding import Encoded, check_length, encode_request
-from decoding_lab.backends.idle import idle_settings
-from decoding_lab.settings.presets import LONGEST_OPEN_ANSWER, wants_rest_of_context, with_preset
+from decoding_lab.backends.overview import ModelInfo, Overview
+from decoding_lab.settings.presets import LONGEST_OPEN_ANSWER, wants_rest_of_context
 from decoding_lab.settings.request import Request
-from decoding_lab.settings.seeds import draw_seed
-
-if TYPE_CHECKING:
-    from decoding_lab.backends.built_in.backend import BuiltIn
-    from decoding_lab.backends.built_in.setup import Setup
+from decoding_lab.settings.resolving import resolve
+from models.loading.checkpoint import Checkpoint
+from models.loading.weights import LoadedWeights
 
 
 @dataclass(frozen=True)
 class Plan:
+    """A request that has been checked, and the task that answers it."""
+
     request: Request  # with every default resolved
+    model: ModelInfo
     encoded: Encoded
     task: Task
     warnings: list[str]
 
 
-def make_plan(request: Request, setup: Setup, backend: BuiltIn | None = None) -> Plan:
-    """Without `backend`, checks all that can be known before the weights load."""
-    defaults = setup.defaults(request)
-    request, warnings = with_preset(request, setup.target.generation_config)
-    warnings += idle_settings(request, defaults)
-    request = request.with_defaults({**defaults, "seed": draw_seed()})
-    _check_models(request, setup, backend)
+def make_plan(
+    request: Request,
+    setup: Setup,
+    overview: Overview,
+    weights: Mapping[str, LoadedWeights],
+    encoded: Encoded | None = None,
+) -> Plan:
+    """Before any `weights` are loaded, this checks all that can be known without them."""
+    info = overview.model(request.use_model)
+    model, limit = setup.models[request.use_model], info.context_length
+    checkpoint, cache_size = model.checkpoint, overview.description["cache_size"]
+    request, warnings = resolve(
+        request, info.defaults_for(request), info.facts, info.generation_config
+    )
+    _check_model(request, model, weights)
+    processors, request, unused = processor_stages(request, setup.processors, info.tokenizer)
 
-    limit = setup.context_limit(setup.target)
-    cache_size = backend.engine.cache_size if backend else setup.flags.cache_size
-    encoded = encode_request(request, setup.target, limit)
-    warnings += encoded.warnings
-    lengths = _check_tokens(encoded, setup, limit)
+    encoded = encoded or encode_request(request, checkpoint, limit)
+    warnings += [*unused, *encoded.warnings]
+    lengths = _check_tokens(encoded, checkpoint, limit)
     longest = max(lengths)
     if wants_rest_of_context(request):
         spare = ((cache_size or UNLIMITED) - sum(lengths)) // len(lengths)
@@ -49,7 +59,7 @@ def make_plan(request: Request, setup: Setup, backend: BuiltIn | None = None) ->
     if max_tokens < request.max_new_tokens:
         warnings.append(f"The context of {limit:,} leaves room for only {max_tokens:,} new tokens.")
     if request.prefix_text:
-        check_length("prefix_text", encoded.prefix, limit, setup.flags.base_model)
+        check_length("prefix_text", encoded.prefix, limit, checkpoint.spec.base)
     if len(encoded.prefix) > max_tokens:
         raise LabError(
             f"{'prefix_text' if request.prefix_text else 'prefix_token_ids'} has "
@@ -57,106 +67,65 @@ def make_plan(request: Request, setup: Setup, backend: BuiltIn | None = None) ->
             "Shorten it, or raise max_new_tokens."
         )
     task = Task(
+        model.choose(len(encoded.prompt), longest + max_tokens, request.lora_scale),
         encoded.prompt,
         max_tokens,
-        _sampling(request, setup.target.tokenizer),
-        encoded.guidance,
-        _speculation(request, setup, longest, max_tokens, warnings),
+        _sampling(request, info.tokenizer),
+        scoring_modes(request, encoded, model, longest + max_tokens),
+        processors,
+        speculation(request, model, longest, max_tokens, warnings),
         encoded.prefix,
-        setup.variant(setup.target, len(encoded.prompt), longest + max_tokens, request.lora_scale),
         request.top_logprobs,
-        most_cached=setup.most_cached,
+        window_capacity=setup.window_capacity,
     )
     if task.may_slide and 2 * task.cache_tokens <= (cache_size or 0):
-        task = replace(task, keeps_prompt=True)
+        task = replace(task, copies_prompt=True)
     if cache_size and task.cache_tokens > cache_size:
         raise LabError(
             f"This request may need {task.cache_tokens:,} tokens of cache"
-            f"{', in its two contexts' if task.guidance else ''}, and cache_size is "
+            f"{', in its two contexts' if len(task.prompts) == 2 else ''}, and cache_size is "
             f"{cache_size:,}. Shorten the prompt, lower max_new_tokens, or raise cache_size."
         )
-    return Plan(request, encoded, task, warnings)
+    return Plan(request, info, encoded, task, warnings)
 
 
-def _check_tokens(encoded: Encoded, setup: Setup, limit: int) -> list[int]:
+def _check_tokens(encoded: Encoded, checkpoint: Checkpoint, limit: int) -> list[int]:
     """The length of each context."""
-    contexts = {"prompt": encoded.prompt}
-    if encoded.guidance:
-        contexts["negative prompt"] = list(encoded.guidance.negative_prompt)
-    for what, tokens in {**contexts, "prefix_text": encoded.prefix}.items():
-        if (largest := max(tokens, default=0)) >= setup.target.vocab_size:
+    for what, tokens in {**encoded.contexts, "prefix_text": encoded.prefix}.items():
+        if (largest := max(tokens, default=0)) >= checkpoint.vocab_size:
             raise LabError(
-                f"The {what} has the token {setup.target.tokenizer.decode([largest])!r}, for which "
-                f"the adapter {setup.flags.lora_model} has no embedding. Check tokenizer_path."
+                f"The {what} has the token {checkpoint.tokenizer.decode([largest])!r}, for which "
+                f"the adapter {checkpoint.spec.lora} has no embedding. Check tokenizer_path."
             )
-    return [check_length(*context, limit, setup.flags.base_model) for context in contexts.items()]
+    return [check_length(*item, limit, checkpoint.spec.base) for item in encoded.contexts.items()]
 
 
-def _sampling(request: Request, tokenizer: Any) -> Sampling:
+def _sampling(request: Request, tokenizer: Any) -> dict[str, Any]:
     # After a letter, so that each is the token that it would be in running text.
     breakers = [
         tokenizer.encode(f"a{text}", add_special_tokens=False)[-1]
         for text in (request.dry_sequence_breakers if request.dry_multiplier else ())
     ]
-    settings: dict[str, Any] = {
-        field.name: getattr(request, field.name) for field in fields(Sampling)
-    }
-    settings.update(logit_bias=request.logit_bias or {}, dry_sequence_breakers=breakers)
-    return Sampling(**settings)
+    return {**dict(request), "dry_sequence_breakers": breakers}
 
 
-def _check_models(request: Request, setup: Setup, backend: BuiltIn | None) -> None:
-    flags = setup.flags
-    vocab_size = setup.target.vocab_size
+def _check_model(request: Request, model: NamedModel, weights: Mapping[str, LoadedWeights]) -> None:
+    checkpoint = model.checkpoint
     for name in ("logit_bias", "prefix_token_ids"):
-        if (largest := max(getattr(request, name) or [0])) >= vocab_size:
-            raise LabError(f"{name} has token {largest}, but the ids end at {vocab_size - 1}.")
-    if request.speculative_sampling and request.drafter == "model" and not setup.draft:
-        raise LabError(
-            "drafter model needs a draft. Load one with draft_base_model, or use lookup."
-        )
-    for name, flag, model in (
-        ("lora_scale", "lora_model", backend and backend.target),
-        ("draft_lora_scale", "draft_lora_model", backend and backend.draft),
-    ):
-        if getattr(request, name) != 1 and not getattr(flags, flag):
-            raise LabError(f"{name} needs an adapter. Load one with {flag}.")
-        if getattr(request, name) != 1 and model and not model.lora_is_scalable:
+        if (largest := max(getattr(request, name) or [0])) >= checkpoint.vocab_size:
+            last = checkpoint.vocab_size - 1
+            raise LabError(f"{name} has token {largest}, but the ids end at {last}.")
+    if model.name not in weights:
+        return
+    for name, scaled in (("lora_scale", model), ("draft_lora_scale", model.draft)):
+        loaded = weights.get(scaled.name) if scaled and getattr(request, name) != 1 else None
+        if scaled and loaded and not loaded.lora_is_scalable:
             raise LabError(
-                f"{name} must be 1: the adapter {getattr(flags, flag)} does more than add a "
+                f"{name} must be 1: the adapter {scaled.checkpoint.spec.lora} does more than add a "
                 "LoRA to an unchanged base, so it cannot be scaled."
             )
-    if request.speculative_sampling and backend and not backend.target.runner.can_rewind:
+    if request.speculative_sampling and not weights[model.name].runner.can_rewind:
         raise LabError(
-            f"speculative_sampling cannot be exact on {flags.base_model}: a "
-            f"{setup.target.config.model_type} model's state cannot roll back. Turn it off."
+            f"speculative_sampling cannot be exact on {checkpoint.spec.base}: a "
+            f"{checkpoint.config.model_type} model's state cannot roll back. Turn it off."
         )
-
-
-def _speculation(
-    request: Request, setup: Setup, longest: int, max_tokens: int, warnings: list[str]
-) -> Speculation | None:
-    if not request.speculative_sampling:
-        return None
-    assert request.drafter and request.draft_schedule
-    if setup.window and request.draft_k >= setup.window.recent:
-        raise LabError(
-            f"A window with recent_size {setup.window.recent} is too small for a draft of "
-            f"{request.draft_k} and the token before it. Lower draft_k, or raise recent_size."
-        )
-    reach = max_tokens
-    if setup.draft and request.drafter == "model":
-        reach = setup.context_limit(setup.draft) - longest
-        if reach < max_tokens - 1:
-            warnings.append(
-                f"Drafting ends at the draft's context of {setup.context_limit(setup.draft):,}."
-            )
-    drafter, length = setup.draft or setup.target, longest + max_tokens
-    return Speculation(
-        request.drafter,
-        request.draft_k,
-        request.draft_schedule,
-        request.verification,
-        reach,
-        setup.variant(drafter, longest, length, request.draft_lora_scale),
-    )

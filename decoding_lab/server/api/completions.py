@@ -2,18 +2,18 @@
 
 import asyncio
 import json
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import ExitStack, suppress
 
+from sse_starlette import EventSourceResponse
 from starlette.concurrency import run_in_threadpool
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Send
 
-from decoding_lab.backends.protocol import Run
-from decoding_lab.lab import backend_of
+from decoding_lab.backends import Delivery, Run
 from decoding_lab.records import Record
-from decoding_lab.results.figures import model_name
+from decoding_lab.results.figures import api_name
 from decoding_lab.server.api.errors import ApiError, as_api_error, error_body, error_response
 from decoding_lab.server.api.fields import read_call
 from decoding_lab.server.api.pump import Pump
@@ -24,11 +24,7 @@ BODY_BYTES = 4_000_000
 MOST_ANSWERS = 256  # running or waiting
 STALL_SECONDS = 30  # for a client to send its body, or to take a chunk
 SHUTDOWN_CHECK_SECONDS = 1  # a pass over a long prompt can outlast a shutdown
-EVENT_HEADERS = [
-    (b"content-type", b"text/event-stream"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),
-]
+EVENT_HEADERS = {"content-type": "text/event-stream", "cache-control": "no-cache"}
 
 
 async def _read_body(request: Request) -> bytes:
@@ -53,8 +49,8 @@ def _raise_any_error(runs: Sequence[Run]) -> None:
 
 
 async def _states(runs: Sequence[Run], news: asyncio.Event) -> AsyncIterator[list[Record]]:
-    """The records whenever there is news, until all are final."""
-    while True:
+    """The records whenever there is news, until all are final. `runs` is emptied by a stall."""
+    while runs:
         try:
             async with asyncio.timeout(SHUTDOWN_CHECK_SECONDS):
                 await news.wait()
@@ -62,42 +58,47 @@ async def _states(runs: Sequence[Run], news: asyncio.Event) -> AsyncIterator[lis
             _raise_any_error(runs)
             continue
         news.clear()
-        records = [run.record(is_final=run.is_done) for run in runs]
+        are_done = [run.is_done for run in runs]
         _raise_any_error(runs)
-        yield records
-        if all(record["finish_reason"] for record in records):
+        yield [run.record(is_final=done) for run, done in zip(runs, are_done, strict=True)]
+        if all(are_done):
             return
+    raise ApiError(f"The stream was not read for {STALL_SECONDS} seconds, so it was ended.", 408)
 
 
-async def _send_whole(
-    request: Request, send: Send, reply: Reply, states: AsyncIterator[list[Record]]
-) -> None:
+async def _whole(reply: Reply, states: AsyncIterator[list[Record]]) -> Response:
     try:
         *_, records = [state async for state in states]
-        response = Response(json.dumps(reply.whole(records)), media_type="application/json")
     except ApiError as error:
-        response = error_response(error)
-    await response(request.scope, request.receive, send)
+        return error_response(error)
+    return Response(json.dumps(reply.whole(records)), media_type="application/json")
 
 
-async def _send_events(
-    request: Request, send: Send, reply: Reply, states: AsyncIterator[list[Record]]
-) -> None:
-    async def emit(*events: str, more: bool = True) -> None:
-        body = "".join(f"data: {event}\n\n" for event in events).encode()
-        async with asyncio.timeout(STALL_SECONDS):
-            await send({"type": "http.response.body", "body": body, "more_body": more})
+async def _events(
+    reply: Reply, states: AsyncIterator[list[Record]], release: Callable[[], None]
+) -> AsyncIterator[str]:
+    """While a client takes no event, its runs pause. If that lasts, `release` frees them.
 
-    await send({"type": "http.response.start", "status": 200, "headers": EVENT_HEADERS})
+    The connection then stays until the client reads the error or leaves, since a response that
+    was cut short would be logged as the server's fault.
+    """
+    loop = asyncio.get_running_loop()
     try:
-        async for records in states:
-            await emit(*map(json.dumps, reply.chunks(records)))
+        async for events in (list(map(json.dumps, reply.chunks(state))) async for state in states):
+            for event in events:
+                stall = loop.call_later(STALL_SECONDS, release)
+                try:
+                    yield event
+                finally:
+                    stall.cancel()
     except ApiError as error:
-        await emit(json.dumps(error_body(error)))
-    await emit("[DONE]", more=False)
+        yield json.dumps(error_body(error))
+    yield "[DONE]"
 
 
 class Completions:
+    """The calls that are under way."""
+
     def __init__(self, host: Host) -> None:
         self.answers = 0  # changed only on the event loop
         self._host = host
@@ -114,15 +115,18 @@ class Completions:
             self._reserve(1)
             stack.callback(self._reserve, -1)
             body = await _read_body(request)
-            call = await run_in_threadpool(read_call, body, is_chat, self._host.defaults)
+            backend = stack.enter_context(self._host.borrow())
+            names = {n: api_name(n, m.description) for n, m in backend.describe().models.items()}
+            call = await run_in_threadpool(read_call, body, is_chat, self._host.defaults, names)
             self._reserve(len(call.requests) - 1)
             stack.callback(self._reserve, 1 - len(call.requests))
-            backend = backend_of(stack.enter_context(self._host.borrow()))
             runs: list[Run] = []
+            stack.callback(runs.clear)
 
             def start() -> None:
-                for begin in [backend.plan(asked) for asked in call.requests]:
-                    runs.append(begin())
+                delivery = Delivery(caller=object(), is_streamed=call.options.stream)
+                for submit in [backend.plan(asked, delivery) for asked in call.requests]:
+                    runs.append(submit())
                     stack.callback(runs[-1].cancel)
 
             await run_in_threadpool(start)
@@ -132,14 +136,22 @@ class Completions:
                 with suppress(RuntimeError):  # the server has stopped
                     loop.call_soon_threadsafe(news.set)
 
-            self._pump.watch(backend, runs, wake, wants_progress=call.options.stream)
-            respond = _send_events if call.options.stream else _send_whole
-            reply = Reply(call, model_name(backend.description))
-            answering = asyncio.create_task(respond(request, send, reply, _states(runs, news)))
-            leaving = asyncio.ensure_future(request.receive())  # all that can come is a disconnect
-            stack.callback(answering.cancel)
-            stack.callback(leaving.cancel)
-            await asyncio.wait([answering, leaving], return_when=asyncio.FIRST_COMPLETED)
-            if answering.done():
-                with suppress(OSError):  # the client left, or stopped reading
-                    answering.result()
+            self._pump.watch(backend, runs[:], wake, wants_progress=call.options.stream)
+            reply, states = Reply(call), _states(runs, news)
+            if call.options.stream:
+                # No pings, which a client that reads line by line would take for data.
+                response: Response = EventSourceResponse(
+                    _events(reply, states, stack.close), headers=EVENT_HEADERS, ping=0, sep="\n"
+                )
+            else:
+                answering = asyncio.create_task(_whole(reply, states))
+                leaving = asyncio.ensure_future(request.receive())  # only a disconnect can come
+                stack.callback(answering.cancel)
+                stack.callback(leaving.cancel)
+                await asyncio.wait([answering, leaving], return_when=asyncio.FIRST_COMPLETED)
+                if not answering.done():
+                    return
+                leaving.cancel()
+                response = answering.result()
+            with suppress(OSError):  # the client has left
+                await response(request.scope, request.receive, send)

@@ -4,8 +4,7 @@ from typing import Any
 
 from starlette.responses import JSONResponse
 
-from decoding.protocol import LabError
-from decoding_lab.backends.protocol import Unavailable
+from decoding.protocol import LabError, Unavailable
 from decoding_lab.settings.validation import message_of
 
 RETRY_SECONDS = 2
@@ -13,6 +12,8 @@ KINDS = {401: "authentication_error", 429: "rate_limit_error"}
 
 
 class ApiError(LabError):
+    """An error with its HTTP status, and the field at fault."""
+
     def __init__(self, message: str, status: int = 400, param: str | None = None) -> None:
         super().__init__(message)
         self.status = status

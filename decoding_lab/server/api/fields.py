@@ -11,6 +11,7 @@ from pydantic import Field
 from decoding.protocol import LabError
 from decoding_lab.server.api.errors import ApiError
 from decoding_lab.settings.definitions import Settings
+from decoding_lab.settings.processors import is_dotted
 from decoding_lab.settings.request import Request, overlay
 from decoding_lab.settings.seeds import derive_seed, draw_seed
 from decoding_lab.settings.validation import Definitions, from_json_text, near_name, parse
@@ -60,10 +61,14 @@ class Options(Definitions):
 
 @dataclass(frozen=True)
 class Call:
+    """A body that has been read and checked."""
+
     is_chat: bool
     options: Options
     requests: list[Request]  # one for each choice
     alternatives: int | None  # in the logprobs; None for no logprobs
+    model: str  # the API's name for the one that answers
+    warnings: list[str]
 
 
 def _decode(body: bytes) -> dict[str, Any]:
@@ -81,7 +86,7 @@ def _refuse_others(fields: Mapping[str, Any], question: str) -> None:
     for name, value in fields.items():
         if name in LACKING and value not in LACKING[name]:
             raise ApiError(f"{name} is not supported. Leave it out.", param=name)
-        if name not in known and name not in LACKING and name not in HARMLESS:
+        if name not in {*known, *LACKING, *HARMLESS} and not is_dotted(name):
             hint = f" Did you mean {guess}?" if (guess := near_name(name[:60], known)) else ""
             raise ApiError(f"This route has no field {name[:60]!r}.{hint}", param=name[:60])
     if question not in fields:
@@ -122,7 +127,9 @@ def _check_as(given: str, name: str, value: Any) -> None:
 def _settings(fields: Mapping[str, Any], options: Options) -> dict[str, Any]:
     settings: dict[str, Any] = {}
     for given, value in fields.items():
-        if (name := OTHER_NAMES.get(given, given)) not in Settings.model_fields:
+        if (name := OTHER_NAMES.get(given, given)) not in Settings.model_fields and not is_dotted(
+            name
+        ):
             continue
         value = MINUS_ONE[name] if name in MINUS_ONE and value == -1 else value
         if given != name:
@@ -139,7 +146,10 @@ def _settings(fields: Mapping[str, Any], options: Options) -> dict[str, Any]:
     return settings
 
 
-def read_call(body: bytes, is_chat: bool, defaults: Mapping[str, Any]) -> Call:
+def read_call(
+    body: bytes, is_chat: bool, defaults: Mapping[str, Any], names: Mapping[str, str]
+) -> Call:
+    """`names` are the API's names for the loaded models, by those of `use_model`."""
     fields = _decode(body)
     _refuse_others(fields, "messages" if is_chat else "prompt")
     options = parse(
@@ -149,6 +159,9 @@ def read_call(body: bytes, is_chat: bool, defaults: Mapping[str, Any]) -> Call:
     if len(questions) * options.n > MOST_ANSWERS_A_CALL:
         raise ApiError(f"The prompts times n may come to at most {MOST_ANSWERS_A_CALL}.", param="n")
     settings = _settings(fields, options)
+    named = next((name for name, own in names.items() if options.model in (name, own)), None)
+    if named:
+        settings.setdefault("use_model", named)
     if effort := options.reasoning_effort:
         variables = {**defaults, **settings}.get("chat_template_kwargs")
         settings["chat_template_kwargs"] = _thinking(effort, variables)
@@ -172,4 +185,10 @@ def read_call(body: bytes, is_chat: bool, defaults: Mapping[str, Any]) -> Call:
         for request in requests
         for number in range(options.n)
     ]
-    return Call(is_chat, options, choices, first.top_logprobs if wants_logprobs else None)
+    model, warnings = names.get(first.use_model, first.use_model), []
+    if named and named != first.use_model:
+        warnings.append(f"use_model overrides model, so {model} answered.")
+    elif options.model is not None and not named:
+        warnings.append(f"model is none of {', '.join(names.values())}, so {model} answered.")
+    alternatives = first.top_logprobs if wants_logprobs else None
+    return Call(is_chat, options, choices, alternatives, model, warnings)

@@ -1,18 +1,20 @@
 """One thread that advances the engine for all calls, so that no call needs a thread of its own."""
 
-import logging
 import threading
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from decoding_lab.backends.protocol import Backend, Run
+from decoding.protocol import log
+from decoding_lab.backends import Backend, Run
 
 PAUSE_AFTER_FAILURE = 0.5  # seconds
 
 
 @dataclass(eq=False)
 class _Watch:
+    """A call that waits."""
+
     backend: Backend
     runs: Sequence[Run]
     wake: Callable[[], object]
@@ -21,6 +23,8 @@ class _Watch:
 
 
 class Pump:
+    """Advances the back ends while any call waits, and wakes the calls that have news."""
+
     def __init__(self) -> None:
         self._watches: list[_Watch] = []
         self._work_to_do = threading.Condition()
@@ -46,7 +50,7 @@ class Pump:
             try:
                 self._step()
             except Exception:  # with this thread gone, every later call would hang
-                logging.getLogger(__name__).exception("The engine failed between two passes")
+                log.exception("The engine failed between two passes")
                 time.sleep(PAUSE_AFTER_FAILURE)
 
     def _step(self) -> None:

@@ -60,7 +60,9 @@ class _Choice:
 
 
 class Reply:
-    def __init__(self, call: Call, model: str) -> None:
+    """The response to one call, and how much of it has been sent."""
+
+    def __init__(self, call: Call) -> None:
         self._call = call
         self._choices = [_Choice(call.is_chat) for _ in call.requests]
         kind = "chat.completion" if call.is_chat else "text_completion"
@@ -68,11 +70,9 @@ class Reply:
             "id": f"{'chatcmpl' if call.is_chat else 'cmpl'}-{secrets.token_hex(12)}",
             "object": f"{kind}.chunk" if call.is_chat and call.options.stream else kind,
             "created": int(time.time()),
-            "model": model,
+            "model": call.model,
         }
-        self._warnings = []
-        if call.options.model not in (None, model):
-            self._warnings.append(f"This server has one model, {model}, and that one answered.")
+        self._warnings = list(call.warnings)
         for name in ("tools", "functions"):
             if getattr(call.options, name):
                 self._warnings.append(f"This server calls no {name}, so the answer is text.")

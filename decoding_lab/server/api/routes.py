@@ -10,13 +10,12 @@ from starlette.routing import BaseRoute, Route
 from starlette.types import Receive, Scope, Send
 
 from decoding.protocol import LabError
-from decoding_lab.lab import built_in
-from decoding_lab.results.figures import model_name
+from decoding_lab.backends import is_zero_gpu
+from decoding_lab.results.figures import api_name
 from decoding_lab.server.access import Access
 from decoding_lab.server.api.completions import Completions
 from decoding_lab.server.api.errors import ApiError, as_api_error, error_response
 from decoding_lab.server.host import Host
-from models.loading.zero_gpu import is_zero_gpu
 
 METHODS = ["GET", "POST", "PUT", "PATCH", "DELETE"]
 
@@ -41,18 +40,22 @@ class Api:
             return ApiError("This server has a login, so its API needs --api_key to be set.", 401)
         return None
 
-    def _models(self, name: str) -> dict[str, Any]:
-        with self._host.borrow() as lab:
-            served = model_name(lab.model)
-        model = {
-            "id": served,
-            "object": "model",
-            "created": self._started,
-            "owned_by": "decoding-lab",
+    def _models(self, wanted: str) -> dict[str, Any]:
+        with self._host.borrow() as backend:
+            models = backend.describe().models
+        listed = {
+            api_name(name, model.description): {
+                "id": api_name(name, model.description),
+                "object": "model",
+                "created": self._started,
+                "owned_by": "decoding-lab",
+                "root": model.description["base_model"],
+            }
+            for name, model in models.items()
         }
-        if name not in ("", served):
-            raise ApiError(f"This server has one model, {served}.", 404, "model")
-        return model if name else {"object": "list", "data": [model]}
+        if wanted and wanted not in listed:
+            raise ApiError(f"This server's models are {', '.join(listed)}.", 404, "model")
+        return listed[wanted] if wanted else {"object": "list", "data": list(listed.values())}
 
     async def _route(self, request: Request, send: Send) -> None:
         if refusal := self._refusal(request):
@@ -80,10 +83,10 @@ class Api:
     async def health(self, request: Request) -> Response:
         """Anyone may learn that the server is up. Its load is for those who may use it."""
         try:
-            with self._host.borrow() as lab:
+            with self._host.borrow() as backend:
                 load = {"answers": self._completions.answers}
-                if self._host.first_flags.is_built_in:
-                    load["cache_in_use"] = built_in(lab).engine.cache_in_use
+                if (in_use := backend.describe().cache_in_use) is not None:
+                    load["cache_in_use"] = in_use
         except LabError as error:
             return error_response(as_api_error(error, 503))
         return JSONResponse({"status": "ok", **({} if self._refusal(request) else load)})

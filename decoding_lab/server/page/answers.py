@@ -10,16 +10,15 @@ from itertools import takewhile
 from typing import Any
 
 from decoding.protocol import LabError
-from decoding_lab.backends.chat import fit_history
-from decoding_lab.backends.streams import interleave
-from decoding_lab.lab import backend_of
+from decoding_lab.backends import fit_history, interleave, open_lanes, open_stream
 from decoding_lab.records import Message, Record
 from decoding_lab.results.comparison import COMPARISON_FORMAT
 from decoding_lab.results.reasoning import parts_of
 from decoding_lab.server.host import Host
 from decoding_lab.server.page.channel import Updates, change, ticks
 from decoding_lab.server.page.markdown import render_answer
-from decoding_lab.settings.lanes import lane_requests, open_lanes
+from decoding_lab.settings.lanes import lane_requests
+from decoding_lab.settings.request import overlay
 
 MOST_LANES = 12  # in one run, which may be a sweep
 ALTERNATIVES = 6
@@ -46,9 +45,9 @@ def compare(
     is_awaited: Callable[[], bool],
 ) -> dict[str, Any]:
     """For `gradio_client`."""
-    requests = _requests({**host.defaults, **settings, "prompt": prompt}, lanes)
-    with host.borrow() as lab:
-        streams = open_lanes(backend_of(lab), requests)
+    requests = _requests({**overlay(host.defaults, settings), "prompt": prompt}, lanes)
+    with host.borrow() as backend:
+        streams = open_lanes(backend, requests)
         with closing(interleave(streams, together=False)) as states:
             records = dict(takewhile(lambda _: is_awaited(), states))
     return {"format": COMPARISON_FORMAT, "lanes": list(records.values())}
@@ -61,8 +60,8 @@ def run_lanes(host: Host, lanes: Sequence[Mapping[str, Any]], together: bool) ->
     sent: dict[int, Record] = {}
 
     def work(stop: threading.Event) -> None:
-        with host.borrow() as lab:
-            for lane, record in interleave(open_lanes(backend_of(lab), requests, stop), together):
+        with host.borrow() as backend:
+            for lane, record in interleave(open_lanes(backend, requests, stop), together):
                 latest[lane] = record
 
     with closing(ticks(work)) as moments:
@@ -77,10 +76,10 @@ def run_chat(host: Host, messages: list[Message], settings: Mapping[str, Any]) -
     sent = None
 
     def work(stop: threading.Event) -> None:
-        with host.borrow() as lab:
-            turn = fit_history(lab, messages, {**host.defaults, **settings})
+        with host.borrow() as backend:
+            turn = fit_history(backend, messages, overlay(host.defaults, settings))
             state["forgotten"] = {"turns": turn.forgotten, "notice": turn.notice}
-            for record in lab.stream(cancel=stop, **turn.request):
+            for record in open_stream(backend, turn.request, stop):
                 state["record"] = record
 
     with closing(ticks(work)) as moments:

@@ -19,12 +19,12 @@ from decoding_lab.bulk.answering import answer_rows
 from decoding_lab.bulk.predictions import ENDINGS
 from decoding_lab.bulk.run import BulkRun
 from decoding_lab.bulk.source import Source
-from decoding_lab.lab import backend_of
 from decoding_lab.records import Record
 from decoding_lab.server.host import Host
 from decoding_lab.server.page.channel import Updates, ticks
 from decoding_lab.server.page.controls import BATCH_OPTIONS
 from decoding_lab.settings.definitions import Settings
+from decoding_lab.settings.request import overlay
 from decoding_lab.settings.validation import parse
 
 MOST_ROWS = 100_000
@@ -72,7 +72,7 @@ def run_batch(
     options: Mapping[str, Any],
     settings: Mapping[str, Any],
 ) -> Updates:
-    file, shared = _uploaded(path), {**host.defaults, **settings}
+    file, shared = _uploaded(path), overlay(host.defaults, settings)
     if ending not in ENDINGS or not set(options) <= set(BATCH_OPTIONS):
         raise LabError("The page does not offer that option.")
     shared = parse(Settings, shared).model_dump(exclude_unset=True)
@@ -81,9 +81,8 @@ def run_batch(
     fresh: deque[dict[str, Any]] = deque()
 
     def work(stop: threading.Event) -> None:
-        with host.borrow() as lab:
-            backend = backend_of(lab)
-            flags = backend.setup.flags
+        with host.borrow() as backend:
+            flags = backend.flags
             folder = _results_folder(visitor, path, options, settings, flags.model_dump())
             run = BulkRun(source, shared, flags, folder / f"predictions{ending}", overwrite=True)
             if run.tally.total > MOST_ROWS:

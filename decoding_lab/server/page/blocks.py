@@ -6,7 +6,6 @@ from hashlib import blake2b
 from typing import Any
 
 import gradio as gr
-from gradio.context import LocalContext
 from gradio.events import api
 from starlette.routing import Mount
 from starlette.staticfiles import StaticFiles
@@ -17,7 +16,7 @@ from decoding_lab.results.comparison import read_comparison
 from decoding_lab.results.snippets import snippets
 from decoding_lab.server.access import Access
 from decoding_lab.server.host import Host
-from decoding_lab.server.page import answers, batch, catalog, loading, markdown
+from decoding_lab.server.page import answers, batch, catalog, gradio_queue, loading, markdown
 from decoding_lab.server.page.channel import Updates, deliver, for_browser, reply
 from decoding_lab.server.page.export import STATIC, export_shell
 from decoding_lab.server.page.zero_gpu import MOST_SECONDS, on_gpu, seconds_for
@@ -43,14 +42,10 @@ Handler = Callable[[dict[str, Any], gr.Request], Updates]
 
 def _open_comparison(text: str) -> dict[str, Any]:
     comparison = read_comparison(text)
-    return {**comparison, "lanes": list(map(for_browser, comparison["lanes"]))}
-
-
-def _is_awaited() -> bool:
-    """When a caller leaves, Gradio ends a generator, but only marks a plain function's event."""
-    page, event_id = LocalContext.blocks.get(None), LocalContext.event_id.get(None)
-    event = page._queue.event_ids_to_events.get(event_id or "") if page else None
-    return event is None or event.alive
+    opened = {**comparison, "lanes": list(map(for_browser, comparison["lanes"]))}
+    if sweep := comparison["sweep"]:
+        opened["sweep"] = {**sweep, "records": list(map(for_browser, sweep["records"]))}
+    return opened
 
 
 def _add_tab(name: str, handle: Handler, ask: Callable[..., str]) -> None:
@@ -95,7 +90,7 @@ def build_page(host: Host, access: Access) -> gr.Blocks:
 
     @on_gpu(lambda prompt, lanes, shared: seconds_for({**host.defaults, **shared}, lanes))
     def run_compare(prompt: str, lanes: list[dict[str, Any]], shared: dict[str, Any]) -> Updates:
-        yield answers.compare(host, prompt, lanes, shared, _is_awaited)
+        yield answers.compare(host, prompt, lanes, shared, gradio_queue.is_awaited)
 
     def compare(
         prompt: str, lanes: list[dict[str, Any]], settings: dict[str, Any]
@@ -136,8 +131,7 @@ def build_page(host: Host, access: Access) -> gr.Blocks:
         _add_tab("models", run_load, ask)
         api(compare, api_name="compare")
     page.queue(max_size=access.queue_size, default_concurrency_limit=access.visitors)
-    # Gradio's queue looks for work a thousand times a second, on cores that the model needs.
-    page._queue.sleep_when_free, page._queue.progress_update_sleep_when_free = 0.05, 1
+    gradio_queue.slow_polling(page)
     return page
 
 

@@ -1,7 +1,6 @@
 """How updates and answers reach the browser. The other end is `static/channel.js`."""
 
 import json
-import logging
 import threading
 import time
 from collections.abc import Callable, Generator, Iterator
@@ -10,8 +9,9 @@ from contextlib import closing
 from itertools import count
 from typing import Any
 
-from decoding.protocol import LabError
+from decoding.protocol import log_if_unexpected
 from decoding_lab.records import Record
+from decoding_lab.results.figures import figures_of, model_label, speed_line, vocabulary_of
 from decoding_lab.settings.validation import message_of
 
 UPDATE_SECONDS = 0.3  # on a laptop, the browser draws on the model's own cores
@@ -52,30 +52,36 @@ def ticks(work: Callable[[threading.Event], None]) -> Generator[None, None, None
         stop.set()
 
 
-def for_browser(record: Record) -> Record:
-    """JavaScript would round a long seed. As text it is still a valid setting."""
-    seed = record["settings"].get("seed")
+def _shown(record: Record) -> dict[str, Any]:
+    """The figures and names that the page shows for a record. They are not saved with it."""
+    model = record["model"]
+    names = {"model": model_label(model), "vocabulary": vocabulary_of(model)}
+    return {"figures": figures_of(record), "summary": speed_line(record), **names}
+
+
+def for_browser(record: Record) -> dict[str, Any]:
+    settings, seed = record["settings"], record["settings"].get("seed")
     if isinstance(seed, int) and seed >= LARGEST_EXACT_NUMBER:
-        return {**record, "settings": {**record["settings"], "seed": str(seed)}}
-    return record
+        settings = {**settings, "seed": str(seed)}  # JavaScript would round it
+    return {**record, "settings": settings, "shown": _shown(record)}
 
 
 def change(before: Record | None, record: Record) -> dict[str, Any]:
     """What `record` adds to an earlier state of itself."""
     if before is None:
-        return dict(for_browser(record))
+        return for_browser(record)
     known = len(before["token_ids"])
     return {
         "text": record["text"][len(before["text"]) :],
         "token_ids": record["token_ids"][known:],
         "tokens": record.get("tokens", [])[known:],
+        "shown": _shown(record),
         **{name: record.get(name) for name in REPLACED_FIELDS if name in record},
     }
 
 
 def _failure(error: Exception) -> str:
-    if not isinstance(error, LabError):
-        logging.getLogger(__name__).error("A request from the page failed", exc_info=error)
+    log_if_unexpected(error, "in a request from the page")
     return message_of(error)
 
 

@@ -1,32 +1,15 @@
 """The page's controls, from the definitions of the settings."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+from decoding_lab.backends import BUILT_IN_TEMPLATES, REQUIRED, Processor
 from decoding_lab.bulk.source import Source
-from decoding_lab.settings.definitions import STRING_LISTS, TUNED_BY, Settings, group_of
-from decoding_lab.settings.model_flags import FLAG_NEEDS, LOCATIONS, ModelSettings
+from decoding_lab.settings.conditions import includes
+from decoding_lab.settings.definitions import STRING_LISTS, Settings
+from decoding_lab.settings.model_flags import LOCATIONS, ExtraModel, ModelSettings
 from decoding_lab.settings.validation import Definitions
-from models.text.prompts import BUILT_IN_TEMPLATES
 
-# A control shows only under these conditions, which `static/catalog.js` tests, or where
-# the setting of that name is on.
-NEEDS = {
-    "system_prompt": ["chat"],
-    "chat_template_kwargs": ["chat"],
-    "continue_final_message": ["messages"],  # which only a file can end with an answer
-    **{name: ["sampling"] for name in ("top_k", "top_p", "min_p", "typical_p")},
-    **{name: ["sampling"] for name in ("top_n_sigma", "mirostat_tau", "xtc_probability")},
-    **{name: [switch] for switch, names in TUNED_BY.items() for name in names},
-    **{name: [switch] for name, switch in FLAG_NEEDS.items()},
-    "negative_prompt": ["guidance"],
-    "drafter": ["speculation", "draft"],
-    "draft_k": ["speculation"],
-    "draft_schedule": ["speculation", "adaptive"],
-    "verification": ["speculation"],
-    "lora_scale": ["adapter"],
-    "draft_lora_scale": ["speculation", "draft_adapter"],
-}
 KINDS = {"boolean": "switch", "string": "text", "array": "wide", "object": "wide"}
 
 # The flags that the page may change. The hardware, the budgets and trust stay the operator's.
@@ -51,7 +34,9 @@ def _controls(group: type[Definitions]) -> dict[str, dict[str, Any]]:
             "help": field["description"],
             "kind": "short" if "enum" in schema else KINDS.get(schema["type"], "short"),
             "choices": schema.get("enum"),
-            "needs": NEEDS.get(name, []),
+            "needs": field.get("needs", []),
+            "group": field.get("group"),
+            "keeps_tokens": field.get("keeps_tokens", False),
         }
     return controls
 
@@ -61,8 +46,34 @@ def setting_controls() -> list[dict[str, Any]]:
     for name in STRING_LISTS:
         controls[name]["kind"] = "lines"
         controls[name]["help"] += r" One on each line; \n is a line break."
-    names = sorted(controls, key=lambda name: group_of(name) not in ("Guidance", "Speculation"))
-    return [{**controls[name], "group": group_of(name)} for name in names]
+    for name in ("use_model", "logits_processors", "processor_args"):
+        controls[name]["kind"] = "apart"  # these have a menu, switches and fields of their own
+    return sorted(controls.values(), key=lambda c: c["group"] not in ("Guidance", "Speculation"))
+
+
+def argument_controls(processors: Mapping[str, Processor]) -> list[dict[str, Any]]:
+    """One for each argument of each processor, named as a lane names it."""
+    return [
+        {
+            "name": f"{processor.name}.{name}",
+            "label": name,
+            "help": "Required." if parameter.default is REQUIRED else "",
+            "kind": "switch" if processor.type_of(name) is bool else "short",
+            "choices": None,
+            "needs": [includes("logits_processors", processor.name)],
+            "group": processor.name,
+            "keeps_tokens": False,
+            "default": _plain(parameter.default),
+        }
+        for processor in processors.values()
+        for name, parameter in processor.arguments.items()
+    ]
+
+
+def _plain(default: Any) -> Any:
+    if default is REQUIRED or default is None:
+        return None
+    return default if isinstance(default, bool | str) else repr(default)[:100]
 
 
 def batch_controls() -> list[dict[str, Any]]:
@@ -72,21 +83,38 @@ def batch_controls() -> list[dict[str, Any]]:
     ]
 
 
-def flag_controls(listed: Sequence[str] | None) -> list[dict[str, Any]]:
+def _restrict(controls: dict[str, dict[str, Any]], listed: Sequence[str] | None) -> None:
     """With `listed`, a model is picked from those and cannot be typed."""
-    controls = _controls(ModelSettings)
-    for name in PAGE_FLAGS:
-        control, is_draft = controls[name], name.startswith("draft_")
-        control["group"] = "Draft" if is_draft else "Context" if name in CONTEXT_FLAGS else "Base"
-        if is_draft and name != "draft_base_model":
-            control["needs"] = ["drafted"]
-        if name in LOCATIONS:
+    for name in controls.keys() & {*LOCATIONS, "gguf_file", "chat_template"}:
+        controls[name]["kind"] = "wide"
+    if listed is not None:
+        for name in controls.keys() & LOCATIONS:
             others = {"base_model": [], "draft_base_model": ["auto", "none"]}.get(name, ["none"])
-            control["kind"] = "wide"
-            control["choices"] = None if listed is None else [*others, *listed]
-    controls["gguf_file"]["kind"] = controls["chat_template"]["kind"] = "wide"
-    if listed is not None:  # either could name any file
+            controls[name]["choices"] = [*others, *listed]
+        # Either of these could name any file.
         controls["chat_template"]["choices"] = ["none", *BUILT_IN_TEMPLATES]
         del controls["gguf_file"]
-    controls["draft_dtype"]["choices"].insert(0, "")
+
+
+def flag_controls(listed: Sequence[str] | None) -> list[dict[str, Any]]:
+    controls = _controls(ModelSettings)
+    _restrict(controls, listed)
+    for name, control in controls.items():
+        is_draft = name.startswith("draft_")
+        control["group"] = "Draft" if is_draft else "Context" if name in CONTEXT_FLAGS else "Base"
+    controls["draft_dtype"].update(choices=["", *controls["dtype"]["choices"]], blank="as dtype")
     return [controls[name] for name in PAGE_FLAGS if name in controls]
+
+
+def extra_model_controls(listed: Sequence[str] | None) -> list[dict[str, Any]]:
+    controls = _controls(ExtraModel)
+    _restrict(controls, listed)
+    controls["name"]["kind"] = "wide"
+    controls["base_model"]["help"] += " Leave it empty for another adapter on the base."
+    for name, control in controls.items():
+        control["group"] = "Model" if name in ("name", "base_model", "lora_model") else "Options"
+        if control["choices"]:
+            choices = [choice for choice in control["choices"] if choice != "none"]
+            is_inherited = name in ("base_model", "dtype")
+            control.update(choices=["", *choices], blank="as the base" if is_inherited else "none")
+    return [controls.pop("name"), *controls.values()]

@@ -5,6 +5,7 @@ import re
 from base64 import b64encode
 from pathlib import Path
 
+from decoding_lab.server.page.controls import setting_controls
 from decoding_lab.settings.definitions import Settings
 
 STATIC = Path(__file__).with_name("static")
@@ -26,7 +27,10 @@ def _inline(name: str, imports: dict[str, str]) -> dict[str, str]:
 def export_shell() -> tuple[str, str]:
     """The HTML before and after the comparison's JSON, in which `<` must be escaped."""
     styles = "".join((STATIC / name).read_text("utf-8") for name in ("base.css", "board.css"))
-    defaults = Settings.model_construct().model_dump_json()
+    controls = [{name: c[name] for name in ("name", "keeps_tokens")} for c in setting_controls()]
+    catalog = json.dumps(
+        {"defaults": Settings.model_construct().model_dump(), "controls": controls}
+    )
     before = f"""<!doctype html>
 <html lang="en" style="color-scheme: light dark; background: light-dark(#f7f8fa, #0f131c)">
 <meta charset="utf-8">
@@ -36,6 +40,6 @@ def export_shell() -> tuple[str, str]:
 <style>{styles}</style>
 <script type="importmap">{json.dumps({"imports": _inline("viewer.js", {})})}</script>
 <main class="lab exported"><noscript>This page needs JavaScript.</noscript></main>
-<script type="application/json" id="defaults">{defaults}</script>
+<script type="application/json" id="catalog">{catalog}</script>
 <script type="application/json" id="comparison">"""
     return before, '</script>\n<script type="module">import "viewer.js";</script>\n</html>\n'

@@ -8,11 +8,11 @@ from typing import Any, ParamSpec
 import gradio as gr
 
 from decoding.protocol import LabError
+from decoding_lab.backends import is_zero_gpu
 from decoding_lab.server.page.channel import Updates
 from decoding_lab.settings.definitions import Settings
 from decoding_lab.settings.presets import wants_rest_of_context
 from decoding_lab.settings.validation import message_of, parse
-from models.loading.zero_gpu import is_zero_gpu
 
 # A call may be charged 1.5 times what it declares, and an anonymous visitor has 120 s a day.
 MOST_SECONDS = 60

@@ -3,8 +3,11 @@
 import { h, replace } from "./dom.js";
 import { percent, visible } from "./figures.js";
 
+/** @param {(index: number) => void} onSelect */
 export function createAnswer(onSelect) {
-  let record, colouring, wasGrowing;
+  /** @type {LabRecord} */
+  let record;
+  let colouring, wasGrowing;
   let spans = [];
   let selected = -1;
   const element = h("div", { class: "answer", tabindex: 0, role: "group" });
@@ -19,10 +22,18 @@ export function createAnswer(onSelect) {
     onSelect(Math.min(Math.max(index, 0), last));
   });
 
+  /** @param {Token} token */
   function append(token) {
     const title = `${visible(token.text)}  ${percent(Math.exp(token.logprob))}, ${token.origin}`;
     const span = h("span", { class: `mark token ${colouring.classOf(token)}`, title }, token.text);
-    if (token.rejected.length) element.append(h("del", {}, token.rejected.map(({ text }) => text.replaceAll("\n", "↵"))));
+    if (token.rejected.length)
+      element.append(
+        h(
+          "del",
+          {},
+          token.rejected.map(({ text }) => text.replaceAll("\n", "↵")),
+        ),
+      );
     if (!token.text.replaceAll("\n", "")) span.classList.add("blank");
     element.append(span);
     spans.push(span);
@@ -65,7 +76,8 @@ export function createAnswer(onSelect) {
     },
     /** Shows only the tokens that had arrived after `seconds`. */
     rewind(seconds) {
-      spans.forEach((span, index) => span.classList.toggle("future", record.tokens[index].seconds > seconds));
+      for (const [index, span] of spans.entries())
+        span.classList.toggle("future", record.tokens[index].seconds > seconds);
     },
   };
 }

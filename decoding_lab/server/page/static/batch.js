@@ -1,19 +1,31 @@
 // The Batch tab.
 
-import { catalog, onCatalog } from "./catalog.js";
+import { catalog, defaultsFor, onCatalog } from "./catalog.js";
 import { button, createAlert, fileButton, h, replace, select, table } from "./dom.js";
-import { createFoldedForm, createForm, createModeSwitches } from "./form.js";
+import { createFoldedForm, createForm } from "./form.js";
 import { recall, remember } from "./remembered.js";
+import { createModeSwitches } from "./switches.js";
 
 const MOST_SHOWN = 400;
 
+/** @param {HTMLElement} root @param {Channel} channel */
 export function mount(root, channel) {
-  const fresh = { visitor: crypto.getRandomValues(new Uint32Array(4)).join("-"), ending: ".csv", options: {}, settings: {} };
+  const fresh = {
+    visitor: crypto.getRandomValues(new Uint32Array(4)).join("-"),
+    ending: ".csv",
+    options: {},
+    settings: {},
+  };
   const state = { ...fresh, ...recall("batch") };
   let path = null;
 
   const alert = createAlert();
-  const editing = { values: state.settings, inherited: () => ({ ...catalog.plain_defaults, messages: true }), onChange: refresh };
+  // A row of the file may end with an answer, which a lane or a chat cannot.
+  const editing = {
+    values: state.settings,
+    inherited: () => ({ ...defaultsFor(state.settings), ends_with_assistant: true }),
+    onChange: refresh,
+  };
   const parts = [
     createModeSwitches(editing),
     createFoldedForm("Settings for every row", editing),
@@ -22,10 +34,20 @@ export function mount(root, channel) {
   const chosen = h("span", { class: "muted" }, "No file yet");
   const start = button("Run file", () => alert.attempt(run), { class: "primary" });
   const stop = button("Stop", () => channel.stop(), { disabled: true });
-  const [bar, status, link] = [h("progress", { "aria-label": "Rows done" }), h("span", { role: "status" }), h("a", { class: "download" }, "Download")];
+  const [bar, status, link] = [
+    h("progress", { "aria-label": "Rows done" }),
+    h("span", { role: "status" }),
+    h("a", { class: "download" }, "Download"),
+  ];
   const results = h("div");
   const fileNotes = h("ul", { class: "notes" });
-  const outcome = h("div", { class: "panel", hidden: true }, h("div", { class: "row" }, bar, status, link), fileNotes, results);
+  const outcome = h(
+    "div",
+    { class: "panel", hidden: true },
+    h("div", { class: "row" }, bar, status, link),
+    fileNotes,
+    results,
+  );
 
   function refresh() {
     for (const part of parts) part.refresh();
@@ -51,7 +73,16 @@ export function mount(root, channel) {
         {},
         h("th", { scope: "row" }, id),
         h("td", { class: "prose-cell" }, prompt),
-        h("td", { class: "prose-cell" }, text, h("ul", { class: "notes" }, notes.map((note) => h("li", {}, note)))),
+        h(
+          "td",
+          { class: "prose-cell" },
+          text,
+          h(
+            "ul",
+            { class: "notes" },
+            notes.map((note) => h("li", {}, note)),
+          ),
+        ),
         h("td", {}, finish_reason),
       ),
     );
@@ -68,9 +99,16 @@ export function mount(root, channel) {
       await channel.stream({ ...state, path }, (update) => {
         Object.assign(bar, { max: update.total, value: update.done });
         replace(status, update.text);
-        replace(fileNotes, update.notes.map((note) => h("li", {}, note)));
+        replace(
+          fileNotes,
+          update.notes.map((note) => h("li", {}, note)),
+        );
         [outcome.hidden, link.hidden, isFinished] = [false, !update.file, update.done === update.total];
-        if (update.file) Object.assign(link, { href: `gradio_api/file=${encodeURI(update.file)}`, download: update.file.split(/[\\/]/).pop() });
+        if (update.file)
+          Object.assign(link, {
+            href: `gradio_api/file=${encodeURI(update.file)}`,
+            download: update.file.split(/[\\/]/).pop(),
+          });
         if (!rows.length) replace(results);
         if (!update.rows.length || rows.length > MOST_SHOWN) return;
         rows.push(...update.rows.slice(0, MOST_SHOWN));
@@ -82,12 +120,20 @@ export function mount(root, channel) {
     }
   }
 
-  const format = select("Results as", catalog.batch_endings.map((ending) => [ending, ending]), state.ending, (ending) => {
-    state.ending = ending;
-    refresh();
-  });
-  const picker = fileButton("Choose a file", catalog.readable_endings.join(), (file) => alert.attempt(() => choose(file)));
-  const help = "Text with a prompt on each line, JSONL, JSON, CSV, TSV, Excel or Parquet. A column named like a setting sets it for its row.";
+  const format = select(
+    "Results as",
+    catalog.batch_endings.map((ending) => [ending, ending]),
+    state.ending,
+    (ending) => {
+      state.ending = ending;
+      refresh();
+    },
+  );
+  const picker = fileButton("Choose a file", catalog.readable_endings.join(), (file) =>
+    alert.attempt(() => choose(file)),
+  );
+  const help =
+    "Text with a prompt on each line, JSONL, JSON, CSV, TSV, Excel or Parquet. A column named like a setting sets it for its row.";
   replace(
     root,
     h(

@@ -3,19 +3,28 @@
 import { createCard } from "./card.js";
 import { COLOURINGS, legendOf } from "./colours.js";
 import { button, checkbox, h, replace, select } from "./dom.js";
-import { parting, question } from "./figures.js";
+import { question } from "./figures.js";
 import { inspect } from "./inspector.js";
+import { compareAnswers } from "./parting.js";
 import { draftsByRound, tokensOverTime } from "./plots.js";
 
-/** `view` holds the viewer's choices. `onBranch(record, index, token)` is left out where no model runs. */
+/**
+ * `view` holds the viewer's choices. `onBranch` is left out where no model runs.
+ * @param {{view: Values, onView?: () => void, onBranch?: (record: LabRecord, index: number, token: number) => void}} options
+ */
 export function createBoard({ view, onView = () => {}, onBranch }) {
+  /** @type {Lane[]} */
   let lanes = [];
   let selection = null;
   let raceTimer = null;
   const cards = new WeakMap();
   const grid = h("div", { class: "lanes" });
   const inspector = h("section", { class: "inspector", "aria-label": "Token inspector", "aria-live": "polite" });
-  const [legend, plots, clock] = [h("ul", { class: "legend", "aria-label": "Legend" }), h("div", { class: "plots" }), h("output")];
+  const [legend, plots, clock] = [
+    h("ul", { class: "legend", "aria-label": "Legend" }),
+    h("div", { class: "plots" }),
+    h("output"),
+  ];
   const race = button("Replay as a race", () => (raceTimer ? endRace() : startRace()));
   const choose = (name) => (value) => {
     view[name] = value;
@@ -50,6 +59,7 @@ export function createBoard({ view, onView = () => {}, onBranch }) {
       reference: referenceFor(lane),
       colouring: COLOURINGS[view.colouring],
       selectedAt: selection?.lane === lane ? selection.index : -1,
+      namesModel: lanes.some(({ record }) => record && record.shown.model !== first.shown.model),
       prompt: lanes[0].record || !lane.kept ? first && question(first) : null,
     });
   }
@@ -63,10 +73,17 @@ export function createBoard({ view, onView = () => {}, onBranch }) {
 
   function openInspector(lane, index) {
     selection = { lane, index, record: lane.record };
-    const side = ({ record }, number) => ({ number, record, branch: onBranch && ((...where) => onBranch(record, ...where)) });
+    /** @returns {Side} */
+    const side = ({ record }, number, index) => ({
+      number,
+      record,
+      index,
+      branch: onBranch && ((at, token) => onBranch(record, at, token)),
+    });
     const reference = referenceFor(lane);
-    const parts = reference && parting(lane.record, reference) === index;
-    replace(inspector, inspect(side(lane, numberOf(lane)), parts && side(lanes[0], 1), index, closeInspector));
+    const parting = reference && compareAnswers(lane.record, reference);
+    const firstSide = parting?.index === index ? side(lanes[0], 1, parting.referenceIndex) : null;
+    replace(inspector, inspect(side(lane, numberOf(lane), index), firstSide, closeInspector));
     cards.get(lane).element.after(inspector);
     inspector.scrollIntoView({ block: "nearest" });
     lanes.forEach(update);
@@ -99,14 +116,22 @@ export function createBoard({ view, onView = () => {}, onBranch }) {
     const isRearranged = newLanes.length !== lanes.length || newLanes.some((lane, index) => lane !== lanes[index]);
     lanes = [...newLanes];
     for (const lane of lanes) {
-      if (!cards.has(lane)) cards.set(lane, createCard(lane, (index) => openInspector(lane, index)));
+      if (!cards.has(lane))
+        cards.set(
+          lane,
+          createCard(lane, (index) => openInspector(lane, index)),
+        );
     }
-    if (isRearranged) replace(grid, lanes.map((lane) => cards.get(lane).element));
+    if (isRearranged)
+      replace(
+        grid,
+        lanes.map((lane) => cards.get(lane).element),
+      );
     if (isRearranged || selection?.record !== selection?.lane.record) {
       selection = null;
       inspector.remove();
     }
-    grid.dataset.count = Math.min(lanes.length, 4);
+    grid.dataset.count = String(Math.min(lanes.length, 4));
     grid.classList.toggle("shows-rejected", view.showsRejected);
     lanes.forEach(update);
     tools.hidden = !lanes.some(({ record }) => record);
@@ -120,9 +145,13 @@ export function createBoard({ view, onView = () => {}, onBranch }) {
   return { element, show, update, reveal: (lane) => cards.get(lane).answer.element.focus() };
 }
 
-/** A lane that only shows `record`, and names the settings that are not the `usual` ones. */
+/**
+ * A lane that only shows `record`, and names the settings that are not the `usual` ones.
+ * @param {LabRecord} record @param {string | null} kept @param {Values} usual @returns {Lane}
+ */
 export function recordedLane(record, kept, usual) {
-  const differs = ([name, value]) => value != null && name in usual && JSON.stringify(value) !== JSON.stringify(usual[name]);
+  const differs = ([name, value]) =>
+    value != null && name in usual && JSON.stringify(value) !== JSON.stringify(usual[name]);
   const named = Object.fromEntries(Object.entries(record.settings).filter(differs));
   return { record, kept, describe: () => ({ settings: record.settings, named }) };
 }

@@ -18,13 +18,13 @@ export function createChannel({ element, props, trigger, watch, server, upload }
       if (message.done) end(message.error);
       else current.receive(message.update);
     }
-    if (current && props.value?.call === current.id && Object.keys(props.value.recent)[0] > current.next) {
+    if (current && props.value?.call === current.id && Number(Object.keys(props.value.recent)[0]) > current.next) {
       trigger("stop");
       end("Part of the answer was lost on its way here. Run it again.");
     }
   });
-  window.addEventListener("lab-failure", ({ detail }) => {
-    if (element.closest(`#${detail}`)) end(NO_ANSWER);
+  window.addEventListener("lab-failure", (event) => {
+    if (event instanceof CustomEvent && element.closest(`#${event.detail}`)) end(NO_ANSWER);
   });
 
   return {
@@ -50,7 +50,7 @@ export function createChannel({ element, props, trigger, watch, server, upload }
   };
 }
 
-/** Adds a streamed change to a record, and returns it. A record's first change is all of it. */
+/** Adds a streamed change to a record, and returns it. A record's first change is all of it. @param {LabRecord | undefined} record @returns {LabRecord} */
 export function grow(record, change) {
   if (!record) return change;
   const { text, token_ids, tokens, ...rest } = change;
@@ -60,6 +60,7 @@ export function grow(record, change) {
   return Object.assign(record, rest);
 }
 
+/** @param {LabRecord | undefined} record */
 export function markStopped(record) {
   if (record) record.finish_reason ??= "cancelled";
 }

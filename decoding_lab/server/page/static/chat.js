@@ -1,18 +1,18 @@
 // The Chat tab.
 
-import { catalog, onCatalog } from "./catalog.js";
+import { defaultsFor, onCatalog } from "./catalog.js";
 import { grow, markStopped } from "./channel.js";
 import { button, createAlert, h, replace } from "./dom.js";
-import { figuresOf, modeName, notesOn } from "./figures.js";
-import { createFoldedForm, createModeSwitches } from "./form.js";
+import { modeName, notesOn } from "./figures.js";
+import { createFoldedForm } from "./form.js";
 import { recall, remember } from "./remembered.js";
+import { createModeSwitches } from "./switches.js";
 
-function speedLine(record) {
-  const known = figuresOf(record, null).filter(([, value]) => value !== "–");
-  const parts = known.map(([name, value]) => (name.startsWith("first") ? `first after ${value}` : `${value} ${name}`));
-  return [modeName(record.settings), ...parts].join(" · ");
-}
+/** @param {LabRecord} record */
+const speedLine = ({ settings, shown }) =>
+  [modeName(settings), settings.use_model !== "base" && settings.use_model, shown.summary].filter(Boolean).join(" · ");
 
+/** @param {HTMLElement} root @param {Channel} channel */
 export function mount(root, channel) {
   const settings = recall("chat")?.settings ?? {};
   let turns = []; // {role, content}; an answer also has its `html` and `record`
@@ -20,10 +20,18 @@ export function mount(root, channel) {
   let isBusy = false;
 
   const alert = createAlert();
-  const options = { values: settings, inherited: () => catalog.chat_defaults, onChange: refreshSettings };
+  const options = {
+    values: settings,
+    inherited: () => ({ ...defaultsFor(settings), with_prompt: true }),
+    onChange: refreshSettings,
+  };
   const parts = [createModeSwitches(options), createFoldedForm("System prompt, negative prompt and settings", options)];
   const log = h("div", { class: "log", role: "log", "aria-label": "Conversation", tabindex: 0 });
-  const input = h("textarea", { rows: 2, "aria-label": "Message", placeholder: "Say something. Shift+Enter starts a new line." });
+  const input = h("textarea", {
+    rows: 2,
+    "aria-label": "Message",
+    placeholder: "Say something. Shift+Enter starts a new line.",
+  });
   const send = button("Send", () => alert.attempt(sendMessage), { class: "primary" });
   const stop = button("Stop", () => channel.stop());
   const lastQuestion = () => turns.findLastIndex(({ role }) => role === "user");
@@ -61,7 +69,9 @@ export function mount(root, channel) {
       turns[index] = { ...edited, html: await channel.ask("markdown", edited.content) };
       show();
     };
-    const confirm = button(role === "user" ? "Save and answer" : "Save", () => alert.attempt(apply), { class: "primary" });
+    const confirm = button(role === "user" ? "Save and answer" : "Save", () => alert.attempt(apply), {
+      class: "primary",
+    });
     replace(element, field, h("div", { class: "row" }, confirm, button("Cancel", show))).classList.add("editing");
     field.focus();
   }
@@ -75,15 +85,30 @@ export function mount(root, channel) {
       thinking.open = turn.isUnfolded;
       thinking.querySelector("summary").addEventListener("click", () => (turn.isUnfolded = !thinking.open));
     }
-    const element = h("article", { class: `turn ${role}${index < forgotten.turns ? " forgotten" : ""}`, "aria-label": role });
+    const element = h("article", {
+      class: `turn ${role}${index < forgotten.turns ? " forgotten" : ""}`,
+      "aria-label": role,
+    });
     const editButton = !isBusy && button("Edit", () => edit(index, element), { class: "quiet" });
-    const notes = record && h("ul", { class: "notes" }, notesOn(record).map((note) => h("li", {}, note)));
-    return replace(element, body, h("footer", { class: "row" }, record && h("span", {}, speedLine(record)), editButton), notes);
+    const notes =
+      record &&
+      h(
+        "ul",
+        { class: "notes" },
+        notesOn(record).map((note) => h("li", {}, note)),
+      );
+    return replace(
+      element,
+      body,
+      h("footer", { class: "row" }, record && h("span", {}, speedLine(record)), editButton),
+      notes,
+    );
   }
 
   function show() {
     const bubbles = turns.map(bubble);
-    if (forgotten.notice) bubbles.splice(forgotten.turns, 0, h("p", { class: "divider", role: "status" }, forgotten.notice));
+    if (forgotten.notice)
+      bubbles.splice(forgotten.turns, 0, h("p", { class: "divider", role: "status" }, forgotten.notice));
     replace(log, bubbles).scrollTop = log.scrollHeight;
     for (const control of history) control.disabled = isBusy || !turns.length;
     [send.disabled, stop.disabled] = [isBusy, !isBusy];

@@ -5,11 +5,13 @@ import { h } from "./dom.js";
 const level = (value, bounds) => `level-${bounds.filter((bound) => value >= bound).length}`;
 const levels = (...names) => Object.fromEntries(names.map((name, index) => [`level-${index}`, name]));
 
+/** @param {Token} token */
 function guidanceShift(token) {
   const factor = Math.exp((token.guided_logprob ?? token.logprob) - token.logprob);
   return factor < 1 / 1.1 ? "lowered" : level(factor, [1.1, 1.5, 3]);
 }
 
+/** @type {Record<string, {name: string, classOf: (token: Token) => string, legend: Record<string, string>}>} */
 export const COLOURINGS = {
   origin: {
     name: "origin",

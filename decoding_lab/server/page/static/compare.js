@@ -1,43 +1,60 @@
 // The Compare tab.
 
 import { createBoard, recordedLane } from "./board.js";
-import { catalog, onCatalog, refreshCatalog } from "./catalog.js";
+import { catalog, laneDefaultsFor, onCatalog, refreshCatalog } from "./catalog.js";
 import { grow, markStopped } from "./channel.js";
 import { button, checkbox, createAlert, fileButton, h, replace } from "./dom.js";
-import { modelName, question, same } from "./figures.js";
-import { createFoldedForm, createModeSwitches } from "./form.js";
+import { question, same } from "./figures.js";
+import { createFoldedForm } from "./form.js";
 import { recall, remember } from "./remembered.js";
 import { laneRequests, notable, setupOf } from "./setup.js";
 import { exportComparison, openComparison, saveComparison, showSnippets } from "./sharing.js";
 import { createSweep } from "./sweep.js";
+import { createModeSwitches } from "./switches.js";
 
 const [FEWEST_LANES, MOST_LANES, MOST_KEPT] = [2, 4, 8];
 
+/** @param {LabRecord} record */
+const isOnLoadedModel = ({ settings, shown }) => shown.model === catalog.models[settings.use_model ?? "base"]?.label;
+
+/** @param {HTMLElement} root @param {Channel} channel */
 export function mount(root, channel) {
   const stored = recall("compare");
   const view = { colouring: "origin", showsRejected: false, together: false, ...stored?.view };
   const shared = {};
+  /** @type {ReturnType<typeof createLane>[]} */
   let lanes = [];
+  /** @type {Lane[]} */
   let kept = [];
   let isBusy = false;
 
   const alert = createAlert();
-  const attempt = (action) => (...values) => alert.attempt(() => action(...values));
+  const attempt =
+    (action) =>
+    (...values) =>
+      alert.attempt(() => action(...values));
   const prompt = h("textarea", { rows: 3, "aria-label": "Prompt", placeholder: "Ask something", oninput: save });
   const runButton = button("Run", () => alert.attempt(runLanes), { class: "primary", title: "Ctrl+Enter" });
   const stopButton = button("Stop", () => channel.stop());
   const addButton = button("Add lane", () => rearrange([...lanes, createLane({})], kept));
   const examples = h("div", { class: "row examples" });
-  const requests = () => laneRequests(shared, lanes.map(({ own }) => own));
+  const requests = () =>
+    laneRequests(
+      shared,
+      lanes.map(({ own }) => own),
+    );
   const sharedForm = createFoldedForm("Shared settings", {
     values: shared,
-    inherited: () => catalog.defaults,
-    uses: () => requests().map((request) => ({ ...catalog.defaults, ...request })),
+    inherited: () => laneDefaultsFor(shared),
+    uses: () => requests().map((request) => ({ ...laneDefaultsFor(request), ...request })),
     onChange: refresh,
   });
   const board = createBoard({ view, onView: save, onBranch: attempt(branch) });
   const sweep = createSweep(runSweep);
-  prompt.addEventListener("keydown", ({ key, ctrlKey, metaKey }) => key === "Enter" && (ctrlKey || metaKey) && runButton.click());
+  prompt.addEventListener(
+    "keydown",
+    ({ key, ctrlKey, metaKey }) => key === "Enter" && (ctrlKey || metaKey) && runButton.click(),
+  );
 
   function save() {
     remember("compare", { prompt: prompt.value, shared, lanes: lanes.map(({ own }) => own), view });
@@ -63,21 +80,34 @@ export function mount(root, channel) {
     {
       text: "Remove",
       sign: "✕",
-      run: () => rearrange(...[lanes, kept].map((list) => list.filter((other) => other !== lane))),
+      run: () =>
+        rearrange(
+          lanes.filter((other) => other !== lane),
+          kept.filter((other) => other !== lane),
+        ),
       disabled: isBusy || !isRemovable,
     },
   ];
 
+  /** @param {Values} own @param {LabRecord | null} record @returns {Lane & {own: Values, asked?: Values, parts: {refresh: () => void}[]}} */
   function createLane(own, record = null) {
-    const options = { values: own, inherited: () => ({ ...catalog.defaults, ...shared }), onChange: refresh };
+    const options = {
+      values: own,
+      inherited: () => ({ ...laneDefaultsFor({ ...shared, ...own }), ...shared }),
+      onChange: refresh,
+    };
     const parts = [createModeSwitches(options), createFoldedForm("Settings", options)];
     const request = () => requests()[lanes.indexOf(lane)];
     const lane = {
       own,
       record,
       parts,
-      editor: h("div", { class: "editor" }, parts.map(({ element }) => element)),
-      describe: () => ({ settings: { ...catalog.defaults, ...request() }, named: notable(request(), own) }),
+      editor: h(
+        "div",
+        { class: "editor" },
+        parts.map(({ element }) => element),
+      ),
+      describe: () => ({ settings: { ...laneDefaultsFor(request()), ...request() }, named: notable(request(), own) }),
       isStale: () => lane.asked && !same(lane.asked, request()),
       actions: () => [
         { text: "Pin", run: attempt(() => keep(lane.record, "Pinned")), disabled: !lane.record?.finish_reason },
@@ -88,7 +118,7 @@ export function mount(root, channel) {
   }
 
   function keptLane(record, kind) {
-    const lane = recordedLane(record, kind, { ...catalog.defaults, ...lanes[0].record?.settings });
+    const lane = recordedLane(record, kind, { ...laneDefaultsFor(record.settings), ...lanes[0].record?.settings });
     return Object.assign(lane, { actions: () => commonActions(lane, true) });
   }
 
@@ -97,7 +127,8 @@ export function mount(root, channel) {
   }
 
   function requireRoom() {
-    if (kept.length >= MOST_KEPT) throw new Error(`There is room for ${MOST_KEPT} pinned lanes and branches. Remove one.`);
+    if (kept.length >= MOST_KEPT)
+      throw new Error(`There is room for ${MOST_KEPT} pinned lanes and branches. Remove one.`);
   }
 
   function keep(record, kind) {
@@ -129,7 +160,7 @@ export function mount(root, channel) {
       refresh();
     }
     // Another visitor may have loaded another model.
-    if (records.length && !same(records[0].model, catalog.model)) await refreshCatalog(channel);
+    if (!records.every(isOnLoadedModel)) await refreshCatalog(channel);
   }
 
   function follow(lane, record, isNew) {
@@ -141,23 +172,36 @@ export function mount(root, channel) {
   async function runLanes() {
     const [running, asked] = [lanes, structuredClone(requests())];
     let hasBegun = false;
-    await run(asked.map((request) => ({ ...request, prompt: prompt.value })), view.together, (index, record, isNew) => {
-      // Only now, so that a refused run leaves the last answers in place.
-      if (!hasBegun) running.forEach((lane, n) => Object.assign(lane, { record: null, status: "Waiting its turn…", asked: asked[n] }));
-      hasBegun = true;
-      follow(running[index], record, isNew);
-    });
+    await run(
+      asked.map((request) => ({ ...request, prompt: prompt.value })),
+      view.together,
+      (index, record, isNew) => {
+        // Only now, so that a refused run leaves the last answers in place.
+        if (!hasBegun)
+          for (const [n, lane] of running.entries())
+            Object.assign(lane, { record: null, status: "Waiting its turn…", asked: asked[n] });
+        hasBegun = true;
+        follow(running[index], record, isNew);
+      },
+    );
   }
 
   async function branch(source, index, token) {
     requireRoom();
-    if (modelName(source.model) !== modelName(catalog.model)) {
-      throw new Error(`That lane ran on ${modelName(source.model)}. Load that model to continue from it.`);
-    }
+    if (!isOnLoadedModel(source))
+      throw new Error(`That lane ran on ${source.shown.model}. Load that model to continue from it.`);
     const asked = source.messages ? { messages: source.messages } : { prompt: question(source) };
-    const request = { ...source.settings, ...asked, prefix_text: null, prefix_token_ids: [...source.token_ids.slice(0, index), token] };
+    const request = {
+      ...source.settings,
+      ...asked,
+      prefix_text: null,
+      prefix_token_ids: [...source.token_ids.slice(0, index), token],
+    };
     let lane;
-    await run([request], false, (_, record, isNew) => follow((lane ??= keep(record, "Branch")), record, isNew));
+    await run([request], false, (_, record, isNew) => {
+      lane ??= keep(record, "Branch");
+      follow(lane, record, isNew);
+    });
   }
 
   async function runSweep(laneIndex, overrides, onRecords) {
@@ -165,10 +209,14 @@ export function mount(root, channel) {
     const others = lanes.map(({ own }) => own);
     const asked = laneRequests(shared, [...owns, ...others]).slice(0, owns.length);
     const records = [];
-    await run(asked.map((request) => ({ top_logprobs: 0, ...request, prompt: prompt.value })), false, (index, record) => {
-      records[index] = record;
-      onRecords(records);
-    });
+    await run(
+      asked.map((request) => ({ top_logprobs: 0, ...request, prompt: prompt.value })),
+      false,
+      (index, record) => {
+        records[index] = record;
+        onRecords(records);
+      },
+    );
     if (records.length) onRecords(records);
   }
 
@@ -178,13 +226,20 @@ export function mount(root, channel) {
     prompt.value = setup.prompt;
     const owns = structuredClone(setup.lanes);
     while (owns.length < FEWEST_LANES) owns.push({});
-    rearrange(owns.map((own, index) => createLane(own, records[index])), kept);
+    rearrange(
+      owns.map((own, index) => createLane(own, records[index])),
+      kept,
+    );
   }
 
   function comparison() {
     requireIdle();
     const answered = [...lanes, ...kept].filter(({ record }) => record);
-    return { lanes: answered.map(({ record }) => record), kept: answered.map((lane) => lane.kept ?? null), sweep: sweep.result };
+    return {
+      lanes: answered.map(({ record }) => record),
+      kept: answered.map((lane) => lane.kept ?? null),
+      sweep: sweep.result,
+    };
   }
 
   async function open(file) {
@@ -193,7 +248,12 @@ export function mount(root, channel) {
     const live = opened.lanes.filter((_, index) => !opened.kept[index]).slice(0, MOST_LANES);
     if (live.length) adopt(setupOf(live), live);
     else for (const lane of lanes) lane.record = null;
-    rearrange(lanes, opened.lanes.flatMap((record, index) => (live.includes(record) ? [] : keptLane(record, opened.kept[index] ?? "Pinned"))));
+    rearrange(
+      lanes,
+      opened.lanes.flatMap((record, index) =>
+        live.includes(record) ? [] : keptLane(record, opened.kept[index] ?? "Pinned"),
+      ),
+    );
     sweep.show(opened.sweep);
   }
 
@@ -202,19 +262,34 @@ export function mount(root, channel) {
       adopt(example);
       await runLanes();
     });
-    replace(examples, h("span", { class: "muted" }, "Try"), catalog.examples.map((example) => button(example.name, () => tryOut(example), { class: "pill" })));
+    replace(
+      examples,
+      h("span", { class: "muted" }, "Try"),
+      catalog.examples.map((example) => button(example.name, () => tryOut(example), { class: "pill" })),
+    );
   }
 
-  const together = checkbox("Run lanes together", view.together, (on) => {
-    view.together = on;
-    save();
-  }, { title: "One batch for all lanes: sooner done, but their timings no longer compare." });
+  const together = checkbox(
+    "Run lanes together",
+    view.together,
+    (on) => {
+      view.together = on;
+      save();
+    },
+    { title: "One batch for all lanes: sooner done, but their timings no longer compare." },
+  );
   const files = h(
     "span",
     { class: "row push" },
-    button("Save", attempt(() => saveComparison(comparison()))),
+    button(
+      "Save",
+      attempt(() => saveComparison(comparison())),
+    ),
     fileButton("Open", ".json,application/json", attempt(open)),
-    button("Export page", attempt(() => exportComparison(channel, comparison()))),
+    button(
+      "Export page",
+      attempt(() => exportComparison(channel, comparison())),
+    ),
   );
   replace(
     root,

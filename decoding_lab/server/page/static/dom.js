@@ -8,19 +8,19 @@ function fill(element, attributes, children) {
   return replace(element, children);
 }
 
+/** @template {Element} Kind @param {Kind} element @returns {Kind} */
 export function replace(element, ...children) {
   element.replaceChildren(...children.flat(Infinity).filter((child) => child || child === 0));
   return element;
 }
 
-export const h = (tag, attributes = {}, ...children) =>
-  fill(document.createElement(tag), attributes, children);
+/** @type {<Tag extends keyof HTMLElementTagNameMap>(tag: Tag, attributes?: Values, ...children: unknown[]) => HTMLElementTagNameMap[Tag]} */
+export const h = (tag, attributes = {}, ...children) => fill(document.createElement(tag), attributes, children);
 
 export const svg = (tag, attributes = {}, ...children) =>
   fill(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
 
-export const button = (text, onclick, attributes = {}) =>
-  h("button", { type: "button", onclick, ...attributes }, text);
+export const button = (text, onclick, attributes = {}) => h("button", { type: "button", onclick, ...attributes }, text);
 
 export function checkbox(text, checked, onchange, attributes = {}) {
   const input = h("input", { type: "checkbox", checked, onchange: () => onchange(input.checked) });
@@ -28,7 +28,7 @@ export function checkbox(text, checked, onchange, attributes = {}) {
 }
 
 /** `options` are [value, text] pairs. */
-export function select(text, options, chosen, onchange = () => {}) {
+export function select(text, options, chosen, onchange) {
   const input = h(
     "select",
     { "aria-label": text, onchange: () => onchange(input.value) },
@@ -38,12 +38,20 @@ export function select(text, options, chosen, onchange = () => {}) {
 }
 
 export function table(headings, rows, attributes = {}) {
-  const head = h("tr", {}, headings.map((text) => h("th", { scope: "col" }, text)));
+  const head = h(
+    "tr",
+    {},
+    headings.map((text) => h("th", { scope: "col" }, text)),
+  );
   return h("div", { class: "scrolls" }, h("table", attributes, h("thead", {}, head), h("tbody", {}, rows)));
 }
 
 export const facts = (pairs) =>
-  h("dl", { class: "facts" }, pairs.map(([name, value]) => h("div", {}, h("dt", {}, name), h("dd", {}, value))));
+  h(
+    "dl",
+    { class: "facts" },
+    pairs.map(([name, value]) => h("div", {}, h("dt", {}, name), h("dd", {}, value))),
+  );
 
 /** A place for one error at a time. `attempt` clears it, runs `action`, and shows what that throws. */
 export function createAlert() {
@@ -71,5 +79,10 @@ export function fileButton(text, accept, onfile) {
     if (input.files.length) await onfile(input.files[0]);
     input.value = "";
   });
-  return h("span", {}, button(text, () => input.click()), input);
+  return h(
+    "span",
+    {},
+    button(text, () => input.click()),
+    input,
+  );
 }

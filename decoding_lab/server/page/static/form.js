@@ -1,9 +1,8 @@
 // Controls for settings, built from their definitions. Values stay as typed: the server checks them.
 
-import { applies, catalog } from "./catalog.js";
-import { checkbox, h } from "./dom.js";
+import { applies, catalog, defaultsFor, modelOf } from "./catalog.js";
+import { h } from "./dom.js";
 
-const USUAL_GUIDANCE = 1.5;
 let serial = 0;
 
 function asText(value, kind) {
@@ -13,29 +12,40 @@ function asText(value, kind) {
 }
 
 function fromText(text, kind) {
-  if (kind === "lines") return text.split("\n").filter(Boolean).map((line) => line.replaceAll("\\n", "\n"));
+  if (kind === "lines")
+    return text
+      .split("\n")
+      .filter(Boolean)
+      .map((line) => line.replaceAll("\\n", "\n"));
   return kind === "text" ? text : text.trim();
 }
 
-function createInput({ kind, choices }) {
+/** @param {Control} control @returns {any} */
+function createInput({ kind, choices, blank }) {
   if (kind === "switch") return h("input", { type: "checkbox" });
-  if (choices) return h("select", {}, choices.map((choice) => h("option", { value: choice }, choice || "as dtype")));
+  if (choices)
+    return h(
+      "select",
+      {},
+      choices.map((choice) => h("option", { value: choice }, choice || blank)),
+    );
   if (kind === "text" || kind === "lines") return h("textarea", { rows: 2 });
   return h("input", { type: "text", spellcheck: "false", autocomplete: "off" });
 }
 
 /** A value that is empty, or is what would be inherited anyway, is not kept. */
-function assign(values, name, value, inherited) {
+export function assign(values, name, value, inherited) {
   if (value.length === 0 || value === inherited[name]) delete values[name];
   else values[name] = value;
 }
 
 /** What an empty field will run with. A value that was typed further up is text, and stands. */
 function fallbackOf(name, values, inherited) {
-  const fromPreset = catalog.presets[values.preset ?? inherited.preset]?.[name];
-  return fromPreset !== undefined && inherited[name] === catalog.defaults[name] ? fromPreset : inherited[name];
+  const fromPreset = modelOf({ ...inherited, ...values }).presets[values.preset ?? inherited.preset]?.[name];
+  return fromPreset !== undefined && inherited[name] === defaultsFor(inherited)[name] ? fromPreset : inherited[name];
 }
 
+/** @param {Control} control @param {Editing} editing */
 function createField(control, { values, inherited, onChange }) {
   const { name, kind, help } = control;
   const input = createInput(control);
@@ -45,7 +55,7 @@ function createField(control, { values, inherited, onChange }) {
     assign(values, name, kind === "switch" ? input.checked : fromText(input.value, kind), inherited());
     onChange();
   });
-  const label = h("label", { for: input.id }, name);
+  const label = h("label", { for: input.id }, control.label ?? name);
   const element = h("div", { class: `field ${kind}` }, label, input, h("small", { id: `${input.id}-help` }, help));
 
   function refresh(isRelevant) {
@@ -61,15 +71,20 @@ function createField(control, { values, inherited, onChange }) {
   return { control, element, refresh };
 }
 
-/**
- * Edits `options.values` in place, over the settings that `options.inherited()` gives.
- * A control shows if it has a value, or applies in one of `options.uses()`.
- */
+/** A control shows if it has a value, or applies in one of the uses. @param {Control[]} controls @param {Editing} options */
 export function createForm(controls, options) {
   const uses = options.uses ?? (() => [{ ...options.inherited(), ...options.values }]);
   const groups = [...Map.groupBy(controls, (control) => control.group)].map(([name, members]) => {
     const fields = members.map((control) => createField(control, options));
-    return { fields, element: h("fieldset", {}, h("legend", {}, name), fields.map((field) => field.element)) };
+    return {
+      fields,
+      element: h(
+        "fieldset",
+        {},
+        h("legend", {}, name),
+        fields.map((field) => field.element),
+      ),
+    };
   });
 
   function refresh() {
@@ -79,37 +94,30 @@ export function createForm(controls, options) {
     }
   }
   refresh();
-  return { element: h("div", { class: "form" }, groups.map((group) => group.element)), refresh };
+  return {
+    element: h(
+      "div",
+      { class: "form" },
+      groups.map((group) => group.element),
+    ),
+    refresh,
+  };
 }
 
-/** The request settings, folded away. The form is built afresh each time it opens. */
+/** The request settings, folded away. The form is built afresh each time it opens. @param {string} title @param {Editing} options */
 export function createFoldedForm(title, options) {
   let form = null;
   const summary = h("summary", {}, title);
   const element = h("details", { class: "fold" }, summary);
   element.addEventListener("toggle", () => {
     form?.element.remove();
-    form = element.open ? createForm(catalog.controls, options) : null;
+    form = element.open
+      ? createForm(
+          catalog.controls.filter(({ kind }) => kind !== "apart"),
+          options,
+        )
+      : null;
     if (form) element.append(form.element);
   });
   return { element, refresh: () => form?.refresh() };
-}
-
-/** One click for each mode. */
-export function createModeSwitches({ values, inherited, onChange }) {
-  const current = () => ({ ...inherited(), ...values });
-  const set = (name, value) => {
-    assign(values, name, value, inherited());
-    onChange();
-  };
-  const guidance = checkbox("Guidance", false, (on) => set("guidance_scale", on ? USUAL_GUIDANCE : 1));
-  const speculation = checkbox("Speculation", false, (on) => set("speculative_sampling", on));
-  const element = h("div", { class: "row" }, guidance, speculation);
-
-  function refresh() {
-    guidance.control.checked = Number(current().guidance_scale) !== 1;
-    speculation.control.checked = current().speculative_sampling;
-  }
-  refresh();
-  return { element, refresh };
 }

@@ -1,7 +1,8 @@
 // Why a token was chosen: its alternatives, as each stage saw them.
 
 import { button, h, table } from "./dom.js";
-import { partingReason, percent, visible } from "./figures.js";
+import { percent, visible } from "./figures.js";
+import { partingReason } from "./parting.js";
 
 const ORIGINS = {
   target: "Sampled by the target model",
@@ -10,48 +11,103 @@ const ORIGINS = {
   bonus: "A bonus from the target, after a fully accepted draft",
   prefix: "Forced as part of the prefix",
 };
-const STAGES = { logprob: "Model", negative_logprob: "Negative", guided_logprob: "Guided", draft_logprob: "Draft" };
+const RULED_OUT = -9999; // a record's minus infinity
 
-const bar = (share, kind = "") =>
-  h("td", {}, h("span", { class: `bar ${kind}`, style: `--share: ${Number(share)}` }, percent(share)));
+/**
+ * A candidate's log-probability in each column: the model, any other contexts, and each later stage.
+ * Records of the first release have only four of these, under names of their own.
+ * @param {Candidate} candidate @returns {[string, number][]}
+ */
+function columnsOf({ stages, references, ...old }) {
+  const { model, ...later } = stages ?? {
+    model: old.logprob,
+    guidance: old.guided_logprob,
+    final: Math.log(old.final_probability),
+  };
+  const others = Object.entries(references ?? { negative: old.negative_logprob, draft: old.draft_logprob });
+  const columns = [["model", model], ...others.map(([name, value]) => [`(${name})`, value]), ...Object.entries(later)];
+  return /** @type {[string, number][]} */ (columns.filter(([, value]) => value != null));
+}
 
-function distribution({ number, record, branch }, index) {
+/** @param {Candidate} candidate */
+function cells(candidate) {
+  const columns = columnsOf(candidate);
+  const cutAt = columns.findIndex(([name]) => name === candidate.removed_by);
+  const bars = columns.map(([name, logprob], place) => {
+    if (cutAt >= 0 && place >= cutAt && logprob <= RULED_OUT)
+      return h("td", { class: "removed" }, place === cutAt && "cut");
+    const kind = place === columns.length - 1 ? "final" : name.startsWith("(") ? "reference" : "";
+    return h(
+      "td",
+      {},
+      h("span", { class: `bar ${kind}`, style: `--share: ${Math.exp(logprob)}` }, percent(Math.exp(logprob))),
+    );
+  });
+  const { removed_by, pushed_out_by } = candidate;
+  return [
+    bars,
+    h(
+      "td",
+      { class: "removed" },
+      pushed_out_by ? `pushed out by ${pushed_out_by}` : removed_by && `cut by ${removed_by}`,
+    ),
+  ];
+}
+
+/** @param {Side} side */
+function distribution({ number, record, index, branch }) {
   const token = record.tokens[index];
-  const stages = Object.keys(STAGES).filter((stage) => token[stage] != null);
   const candidates = [...token.top, ...token.promoted];
   if (!candidates.some(({ id }) => id === token.id)) candidates.push(token);
   const rows = candidates.map((candidate) => {
     const name = h("code", {}, visible(candidate.text));
     const isChosen = candidate.id === token.id;
     const label = `Continue from ${visible(candidate.text)}`;
-    const choice = branch && !isChosen ? button(name, () => branch(index, candidate.id), { "aria-label": label, title: label }) : name;
+    const choice =
+      branch && !isChosen
+        ? button(name, () => branch(index, candidate.id), { "aria-label": label, title: label })
+        : name;
     return h(
       "tr",
       { class: isChosen && "chosen" },
-      h("th", { scope: "row" }, choice, isChosen && h("small", {}, " ✓ chosen"), candidate.id === token.rejected[0]?.id && h("small", {}, " drafted")),
-      stages.map((stage) => bar(Math.exp(candidate[stage]))),
-      candidate.removed_by ? h("td", { class: "removed" }, `cut by ${candidate.removed_by}`) : bar(candidate.final_probability, "final"),
+      h(
+        "th",
+        { scope: "row" },
+        choice,
+        isChosen && h("small", {}, " ✓ chosen"),
+        candidate.id === token.rejected[0]?.id && h("small", {}, " drafted"),
+      ),
+      cells(candidate),
     );
   });
   const details = `${ORIGINS[token.origin]}. Entropy ${token.entropy.toFixed(2)} nats; after ${token.seconds.toFixed(2)} s.`;
+  // A long name may break after an underscore.
+  const headings = columnsOf(token).map(([name]) => name.split(/(?<=_)/).map((part) => [part, h("wbr")]));
   return h(
     "div",
-    {},
-    h("h4", {}, `Lane ${number}, token ${index + 1}: `, h("code", {}, visible(candidates.find(({ id }) => id === token.id).text))),
+    { style: `--stages: ${headings.length}` },
+    h(
+      "h4",
+      {},
+      `Lane ${number}, token ${index + 1}: `,
+      h("code", {}, visible(candidates.find(({ id }) => id === token.id).text)),
+    ),
     h("p", { class: "muted" }, details),
-    table(["Token", ...stages.map((stage) => STAGES[stage]), "Final"], rows, { class: "candidates" }),
+    table(["Token", ...headings, "Outcome"], rows, { class: "candidates" }),
   );
 }
 
-/** `side` is {number, record, branch}. At a parting, `firstSide` is the same for lane 1. */
-export function inspect(side, firstSide, index, onClose) {
-  const reason = firstSide && `Lane ${side.number} leaves lane 1 here. ${partingReason(side.record, firstSide.record, index)}`;
-  const sides = firstSide && firstSide.record.tokens ? [firstSide, side] : [side];
-  const help = "Model is before penalties and temperature; Final is the chance of being sampled.";
+/** At a parting, `firstSide` is lane 1. @param {Side} side @param {Side | null} firstSide @param {() => void} onClose */
+export function inspect(side, firstSide, onClose) {
+  const reason = firstSide && `Lane ${side.number} leaves lane 1 here. ${partingReason(side, firstSide)}`;
+  const sides = firstSide?.record.tokens ? [firstSide, side] : [side];
+  const help =
+    "Each column is a token's probability after that stage, and the last is its chance of being sampled. " +
+    "Columns in brackets are other contexts, shown for comparison.";
   return [
     button("Close", onClose, { class: "quiet close" }),
     reason && h("p", { class: "reason" }, reason),
-    h("div", { class: "sides" }, sides.map((each) => distribution(each, index))),
+    h("div", { class: "sides" }, sides.map(distribution)),
     h("p", { class: "muted" }, help, side.branch && " Choose an alternative to continue from it in a new lane."),
   ];
 }

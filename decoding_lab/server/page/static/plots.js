@@ -5,7 +5,7 @@ import { h, svg } from "./dom.js";
 const [WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM] = [420, 210, 38, 20, 14, 36];
 const DASHES = ["none", "7 3", "2 3", "10 3 2 3"];
 
-function axis(largest, isWhole) {
+function axis(largest, isWhole = false) {
   const rough = Math.max(largest, 1e-3) / 5;
   const unit = 10 ** Math.floor(Math.log10(rough));
   const step = Math.max([1, 2, 5, 10].find((factor) => factor * unit >= rough) * unit, isWhole ? 1 : 0);
@@ -37,11 +37,17 @@ function chart({ title, xName, xEnd, xTicks, yAxis }, draw) {
 const column = (x, y, place, height, attributes) =>
   svg("rect", { x: x(place + 0.12), width: x(0.76) - x(0), y: y(height), height: y(0) - y(height), ...attributes });
 
-/** `lanes` are {number, record}, each with a trace. */
+/** Each record has a trace. @param {{number: number, record: LabRecord}[]} lanes */
 export function tokensOverTime(lanes) {
   const { end, ticks } = axis(highest(lanes.map(({ record }) => record.tokens.at(-1).seconds)));
   const yAxis = axis(highest(lanes.map(({ record }) => record.tokens.length)), true);
-  const frame = { title: "Tokens over time, by lane", xName: "seconds", xEnd: end, xTicks: ticks.map((t) => [t, t]), yAxis };
+  const frame = {
+    title: "Tokens over time, by lane",
+    xName: "seconds",
+    xEnd: end,
+    xTicks: ticks.map((t) => [t, t]),
+    yAxis,
+  };
   return chart(frame, (x, y) =>
     lanes.map(({ number, record: { tokens } }) => {
       const steps = tokens.map(({ seconds }, index) => `H${x(seconds).toFixed(1)}V${y(index + 1).toFixed(1)}`);
@@ -57,13 +63,16 @@ export function tokensOverTime(lanes) {
   );
 }
 
+/** @param {{number: number, record: LabRecord}} lane */
 export function draftsByRound({ number, record }) {
   const sampled = record.tokens.filter(({ origin }) => origin !== "prefix");
   const rounds = [...Map.groupBy(sampled, ({ round }) => round).values()].map((tokens) => ({
     drafted: tokens[0].draft_length,
     accepted: tokens.filter(({ origin }) => origin === "draft").length,
   }));
-  const xTicks = axis(rounds.length, true).ticks.filter((tick) => tick && tick <= rounds.length).map((tick) => [tick - 0.5, tick]);
+  const xTicks = axis(rounds.length, true)
+    .ticks.filter((tick) => tick && tick <= rounds.length)
+    .map((tick) => [tick - 0.5, tick]);
   const title = `Lane ${number}: drafted (outline) and accepted (filled)`;
   const yAxis = axis(highest(rounds.map(({ drafted }) => drafted)), true);
   return chart({ title, xName: "round", xEnd: rounds.length, xTicks, yAxis }, (x, y) =>

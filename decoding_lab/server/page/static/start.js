@@ -12,7 +12,8 @@ export async function start(name, component) {
   const root = component.element.querySelector(".lab");
   const channel = createChannel(component);
   try {
-    const [tab] = await Promise.all([import(`./${name}.js`), (firstCatalog ??= refreshCatalog(channel))]);
+    firstCatalog ??= refreshCatalog(channel);
+    const [tab] = await Promise.all([import(`./${name}.js`), firstCatalog]);
     tab.mount(root, channel);
   } catch (error) {
     replace(root, `The page could not start: ${error.message}`);

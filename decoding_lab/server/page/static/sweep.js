@@ -30,17 +30,29 @@ export function createSweep(run) {
   let [setting, laneIndex] = ["guidance_scale", "0"];
 
   function offer(laneCount) {
-    const names = Object.keys(SUGGESTIONS).filter((name) => name !== "lora_scale" || catalog.model.lora_model);
-    if (laneIndex >= laneCount) laneIndex = "0";
+    const names = Object.keys(SUGGESTIONS).filter(
+      (name) => name !== "lora_scale" || Object.values(catalog.models).some(({ facts }) => facts.has_adapter),
+    );
+    if (Number(laneIndex) >= laneCount) laneIndex = "0";
     if (!names.includes(setting)) [setting, values.value] = [names[0], SUGGESTIONS[names[0]]];
     replace(
       choices,
-      select("Setting", names.map((name) => [name, name]), setting, (name) => {
-        [setting, values.value] = [name, SUGGESTIONS[name]];
-      }),
-      select("Based on", Array.from({ length: laneCount }, (_, n) => [String(n), `lane ${n + 1}`]), laneIndex, (index) => {
-        laneIndex = index;
-      }),
+      select(
+        "Setting",
+        names.map((name) => [name, name]),
+        setting,
+        (name) => {
+          [setting, values.value] = [name, SUGGESTIONS[name]];
+        },
+      ),
+      select(
+        "Based on",
+        Array.from({ length: laneCount }, (_, n) => [String(n), `lane ${n + 1}`]),
+        laneIndex,
+        (index) => {
+          laneIndex = index;
+        },
+      ),
     );
   }
 

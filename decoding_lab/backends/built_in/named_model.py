@@ -1,0 +1,97 @@
+"""One model of the built-in engine, as far as it is known before its weights load."""
+
+from typing import Any
+
+from decoding.protocol import UNLIMITED, ContextOptions, LabError
+from decoding.sampling.scoring import ModelChoice
+from decoding_lab.backends.overview import ModelInfo
+from decoding_lab.settings.definitions import DRAFT
+from decoding_lab.settings.model_flags import ModelSettings
+from models.loading.sharing import WeightGroup
+
+MOST_AUTO_STRETCH = 8  # times the trained length
+
+
+class NamedModel:
+    """A checkpoint under its name, and its place among the adapters of its weights."""
+
+    def __init__(
+        self, name: str, group: WeightGroup, flags: ModelSettings, draft: "NamedModel | None"
+    ) -> None:
+        """`draft` is the model that can draft for this one, if any can."""
+        self.name, self.group, self.draft = name, group, draft
+        self.plan = group.members[name]
+        self.checkpoint = self.plan.checkpoint
+        self.dtype = str(self.plan.dtype).removeprefix("torch.")
+        self._flags = flags
+        self._window = self.checkpoint.spec.window
+        if self._window and self._window.size > self.positions:
+            raise LabError(
+                f"start_size and recent_size come to {self._window.size:,} tokens, and the context "
+                f"of {self.checkpoint.spec.base} holds {self.positions:,}. Lower recent_size."
+            )
+
+    @property
+    def positions(self) -> int:
+        """The most tokens that one token may attend to."""
+        if rope := self.plan.dynamic_rope:
+            return int(rope.trained_length * rope.factor)
+        stretch = MOST_AUTO_STRETCH if self._flags.alpha == "auto" else self._flags.alpha
+        stretched = int(self.checkpoint.trained_length * stretch) if self._flags.use_ntk else 0
+        return max(self.checkpoint.context_limit, stretched)
+
+    @property
+    def context_length(self) -> int:
+        return UNLIMITED if self._window else self.positions
+
+    def choose(self, prompt_length: int, length: int, lora_scale: float = 1.0) -> ModelChoice:
+        """This model, for a request whose prompt and answer come to `length` tokens."""
+        names, own = [adapter.name for adapter in self.group.adapters], self.checkpoint.spec.lora
+        scale = 0.0 if names and not own else lora_scale
+        adapter = names.index(own) if own and scale else 0  # at scale 0, all share one cache
+        alpha, rope = self._ntk_alpha(prompt_length, length), self.plan.dynamic_rope
+        return ModelChoice(self.name, ContextOptions(scale, alpha, rope, adapter))
+
+    def _ntk_alpha(self, prompt_length: int, length: int) -> float:
+        if rope := self.plan.dynamic_rope:  # transformers reads a prompt at once
+            return rope.alpha(prompt_length)
+        if not self._flags.use_ntk:
+            return 1.0
+        if self._flags.alpha != "auto":
+            return self._flags.alpha
+        seen = min(length, self._window.size if self._window else self.positions)
+        return max(2 * seen / self.checkpoint.trained_length - 1, 1.0)
+
+    def info(self, **resolved: Any) -> ModelInfo:
+        """`resolved` is what the engine has settled for all models."""
+        checkpoint, plan, draft = self.checkpoint, self.plan, self.draft
+        loaded_draft = self if self.name == DRAFT else draft
+        flags = self._flags.only(self.name, with_draft=bool(loaded_draft))
+        first = next(iter(self.group.members))
+        return ModelInfo(
+            flags.describe(
+                dtype=self.dtype, draft_dtype=loaded_draft and loaded_draft.dtype, **resolved
+            ),
+            defaults={
+                "with_prompt": checkpoint.prompter.is_for_chat,
+                "drafter": "model" if draft else "lookup",
+                "draft_schedule": "cost",
+            },
+            facts={
+                "has_adapter": bool(checkpoint.adapter),
+                "has_draft": bool(draft),
+                "draft_has_adapter": bool(draft and draft.checkpoint.adapter),
+            },
+            generation_config=checkpoint.generation_config,
+            tokenizer=checkpoint.tokenizer,
+            end_tokens=checkpoint.end_tokens,
+            context_length=self.context_length,
+            has_rope=checkpoint.has_rope,
+            parameters=checkpoint.parameters,
+            weight_bytes=self.group.resident_bytes,
+            bytes_read=plan.footprint.read,
+            shares_weights_with=first if first != self.name else None,
+            float_dtype=str(plan.float_dtype).removeprefix("torch."),
+            is_quantized=plan.is_quantized,
+            uses_kernels=bool(plan.kernels),
+        )
