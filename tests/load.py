@@ -1,6 +1,7 @@
 """A bounded load on a server that this starts on loopback.
 
-`python -m tests.load [ROUNDS]` sends rounds of 500 calls; `python -m tests.load throughput` times.
+`python -m tests.load [ROUNDS]` sends rounds of 500 calls. `throughput` in its place
+times many clients, and `fairness` times a short request beside a caller that asks for too much.
 """
 
 import asyncio
@@ -18,6 +19,7 @@ import psutil
 
 from decoding_lab import Lab
 from tests.conftest import MODES
+from tests.crowding import fairness
 from tests.serving import free_port, wait_until
 from tests.tiny import save_model
 
@@ -140,4 +142,10 @@ def throughput():
 
 
 if __name__ == "__main__":
-    throughput() if sys.argv[1:] == ["throughput"] else steadiness(*map(int, sys.argv[1:]))
+    match sys.argv[1:]:
+        case ["throughput"]:
+            throughput()
+        case ["fairness", *flags]:
+            fairness(running_server, flags)
+        case rounds:
+            steadiness(*map(int, rounds))

@@ -1,6 +1,7 @@
 """The HTTP API, through the official client, against a real server."""
 
 import json
+import logging
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -100,7 +101,10 @@ def test_completions_are_raw_and_take_n_and_several_prompts(client, lab, base):
     for chunk in client.completions.create(stream=True, **asked):
         streamed[chunk.choices[0].index] += chunk.choices[0].text
     assert streamed == texts
-    assert [model.id for model in client.models.list()] == [client.models.retrieve(base).id]
+    assert [model.id for model in client.models.list()] == [
+        client.models.retrieve(base).id,
+        "draft",
+    ]
 
 
 def test_a_reply_can_be_sent_back_with_names_and_later_system_messages(client, lab):
@@ -193,13 +197,18 @@ def test_a_client_that_leaves_frees_its_job(server, monkeypatch, stream):
     assert len(passes) < 200
 
 
-def test_a_client_that_stops_reading_frees_its_job(server, monkeypatch):
-    monkeypatch.setattr(completions, "STALL_SECONDS", 0.2)
-    passes = slow_down(served(server), monkeypatch, 0)
+def test_a_client_that_stops_reading_is_paused_and_then_told_why_it_ended(server, monkeypatch):
+    monkeypatch.setattr(completions, "STALL_SECONDS", 2)
+    passes, errors = slow_down(served(server), monkeypatch, 0), []
+    monkeypatch.setattr(logging.getLogger("uvicorn.error"), "error", errors.append)
     flood = CHAT | {"stream": True, "n": 16, "top_logprobs": 100}
-    with httpx.stream("POST", f"{server.url}v1/chat/completions", json=flood):
-        wait_until(lambda: passes and not scheduler_of(served(server)).cache_in_use)
-    assert len(passes) < 400
+    url, scheduler = f"{server.url}v1/chat/completions", scheduler_of(served(server))
+    with httpx.stream("POST", url, json=flood), httpx.stream("POST", url, json=flood) as late:
+        wait_until(lambda: passes and not scheduler.cache_in_use)
+        assert len(passes) < 250
+        *_, error, done = filter(None, late.iter_lines())
+    assert ("was not read for 2 seconds" in error, done) == (True, "data: [DONE]")
+    assert (httpx.get(f"{server.url}health").json()["answers"], errors) == (0, [])
 
 
 def test_a_full_queue_answers_429_and_an_error_ends_one_call(server, client, monkeypatch):

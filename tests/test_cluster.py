@@ -4,7 +4,8 @@ import os
 import signal
 import subprocess
 import sys
-from contextlib import closing
+from contextlib import closing, suppress
+from pathlib import Path
 
 import psutil
 import pytest
@@ -15,27 +16,43 @@ from decoding_lab.settings.model_flags import ModelSettings
 from tests.serving import wait_until
 from tests.test_bulk import ARGUMENTS, MIXED, save, tokens
 
+# Each worker stops at its first token until the test lets it go on. Without that, the run could
+# end before the kill, or one worker could write rows while the other was still starting.
+GATE = """
+import os, pathlib, time
+
+def gate(input_ids, scores):
+    here = pathlib.Path(__file__).parent
+    (here / f"{os.getpid()}.arrived").touch()
+    while not (here / "open").exists():
+        time.sleep(0.02)
+    return scores
+
+PROCESSORS = {"gate": gate}
+"""
+
+
+def listening_addresses(processes):
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):  # Ray starts and ends helpers as it likes
+            connections = process.net_connections()
+            yield from (c.laddr.ip for c in connections if c.status == "LISTEN")
+
 
 def test_a_worker_is_killed_and_the_results_equal_one_process(tiny_flags, command, monkeypatch):
     monkeypatch.setenv("RAY_worker_niceness", "0")  # or other tests would starve the workers
     save(MIXED * 8)
     command(*ARGUMENTS[:-1], "whole.jsonl")
+    Path("gate.py").write_text(GATE)
     flags = [*tiny_flags, "--ray_address", "local", "--ray_workers", "2", "--max_batch_size", "2"]
+    flags += ["--plugin", "gate.py", "--logits_processors", "gate"]
     with subprocess.Popen([sys.executable, "-m", "decoding_lab", *ARGUMENTS, *flags]) as driver:
         try:
-            wait_until(lambda: os.path.exists("out.jsonl") and os.path.getsize("out.jsonl"), 120)
-            family = psutil.Process(driver.pid).children(recursive=True)
-            workers = [p for p in family if "".join(p.cmdline()).startswith("ray::Worker")]
-            assert len(workers) == 2 and os.path.exists("out.jsonl.resume")
-            ours = [
-                c.laddr.ip
-                for p in family
-                if p.is_running()
-                for c in p.net_connections()
-                if c.status == "LISTEN"
-            ]
-            assert {ip.removeprefix("::ffff:") for ip in ours} == {"127.0.0.1"}
-            workers[0].send_signal(signal.SIGKILL)
+            wait_until(lambda: len(list(Path().glob("*.arrived"))) == 2, 180)
+            addresses = listening_addresses(psutil.Process(driver.pid).children(recursive=True))
+            assert {ip.removeprefix("::ffff:") for ip in addresses} == {"127.0.0.1"}
+            os.kill(int(next(Path().glob("*.arrived")).stem), signal.SIGKILL)
+            Path("open").touch()
             assert driver.wait(180) == 0
         finally:
             driver.send_signal(signal.SIGINT)

@@ -21,7 +21,7 @@ from tests.oracles import (
     scheduler_of,
 )
 from tests.passes import run_together
-from tests.tiny import VOCAB_SIZE, make_tokenizer, save_model
+from tests.tiny import VOCAB_SIZE, make_model, make_tokenizer, save_model
 
 TOKENS = np.random.default_rng(0).integers(3, VOCAB_SIZE, 700).tolist()
 STREAMING = {"enable_streaming": True, "start_size": 3, "recent_size": 20, "dtype": "float32"}
@@ -47,6 +47,8 @@ DYNAMIC = LINEAR | {"rope_type": "dynamic"}
         ("mistral", {"sliding_window": 22}),
         ("mistral", {"sliding_window": 8}),
         ("gemma3_text", {"layer_types": ["full_attention"]}),
+        ("gemma3_text", {"layer_types": ["sliding_attention"], "sliding_window": 22}),
+        ("phi3", {"sliding_window": 22}),
         ("gpt_neox", {}),
     ],
     ids=str,
@@ -135,6 +137,27 @@ def test_alpha_multiplies_the_rope_base(tmp_path, either_backend, architecture):
     assert lab.generate("x" * 1400, max_new_tokens=1)["finish_reason"] != "error"
     with pytest.raises(LabError, match="holds 1,536"):
         lab.generate("x" * 1600)
+
+
+def test_alpha_stretches_both_of_gemma_3s_ropes(tmp_path, either_backend):
+    folder = save_model(tmp_path, "gemma3_text")
+    ropes = load_reference(folder).config.rope_parameters
+    assert len({rope["rope_theta"] for rope in ropes.values()}) == 2
+    for rope in ropes.values():
+        rope["rope_theta"] *= 3 ** (16 / 14)
+    lab = Lab(base_model=folder, use_ntk=True, alpha=3, dtype="float32")
+    expected = reference_logits(load_reference(folder, rope_parameters=ropes), TOKENS[:200])
+    np.testing.assert_allclose(our_logits(lab, TOKENS[:200], alpha=3), expected, atol=0.01)
+
+
+def test_sinks_turn_each_kind_of_gemma_3_layer_by_its_own_rope(tmp_path, either_backend):
+    """With its first layer's attention silenced, the second still sees each token by itself."""
+    model = make_model("gemma3_text")
+    model.model.layers[0].self_attn.o_proj.weight.data.zero_()
+    model.save_pretrained(save_model(tmp_path, "gemma3_text"))
+    ours = our_logits(Lab(base_model=tmp_path, **STREAMING), TOKENS[:200], [100, 100])
+    expected = reference_logits(load_reference(tmp_path), TOKENS[:3] + TOKENS[180:200])
+    np.testing.assert_allclose(ours[-1], expected[-1], **CLOSE)
 
 
 @pytest.mark.parametrize(

@@ -5,8 +5,9 @@ import pytest
 from decoding.engine.prefix_cache import MOST_ENTRIES
 from decoding_lab import Lab
 from models.kernels.program import kernel_target
+from models.runners import lean
 from tests.conftest import MODES
-from tests.oracles import scheduler_of
+from tests.oracles import runner_of, scheduler_of
 from tests.passes import run_together, watch_passes
 from tests.tiny import LETTERS, make_model, save_adapter, save_model
 
@@ -64,10 +65,18 @@ def test_the_plain_runner_reuses_what_it_can_roll_back(tmp_path, architecture, r
     assert (records[0]["stats"]["cached_prompt_tokens"] > 0) == reuses
 
 
-def test_lanes_start_equally_warm(lab):
-    scheduler_of(lab).clear_prefix_cache()
-    stats = [record["stats"] for record in lab.compare(SYSTEM, [*MODES.values()], **SHORT)]
-    assert {lane["prompt_tokens"] - lane["cached_prompt_tokens"] for lane in stats} == {1}
+@pytest.mark.parametrize(("architecture", "is_cached"), [("llama", True), ("mamba", False)])
+def test_cached_prompt_tokens_are_those_that_the_model_did_not_read(
+    tmp_path, architecture, is_cached, monkeypatch
+):
+    """A lane's prompt is read before its timing starts. A recurrent model must read it again."""
+    monkeypatch.setattr(lean, "supports", lambda model: False)
+    lab, widths = Lab(base_model=save_model(tmp_path, architecture), dtype="float32"), []
+    embeddings = runner_of(lab)._model.get_input_embeddings()
+    embeddings.register_forward_hook(lambda module, ids, output: widths.append(ids[0].numel()))
+    stats = lab.compare(SYSTEM, [{}, {}], max_new_tokens=1)[1]["stats"]
+    assert stats["cached_prompt_tokens"] == stats["prompt_tokens"] - widths[-1]
+    assert (widths[-1] == 1) == is_cached
 
 
 @pytest.mark.parametrize("cache_size", [60, 100_000])

@@ -13,6 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
 
+import gradio
 import pytest
 from transformers import PreTrainedModel
 
@@ -22,7 +23,7 @@ from decoding_lab.cli import run
 from decoding_lab.server import host as host_module
 from decoding_lab.server.access import Access
 from decoding_lab.server.host import Host
-from decoding_lab.server.page import answers, catalog, channel
+from decoding_lab.server.page import answers, catalog, channel, gradio_queue
 from decoding_lab.server.page.loading import chosen_flags
 from decoding_lab.server.page.markdown import render
 from decoding_lab.settings.model_flags import ModelSettings
@@ -208,3 +209,20 @@ def test_loading_fetches_no_kernel_code(base, monkeypatch):
     monkeypatch.delenv("USE_HUB_KERNELS", raising=False)
     Lab(base_model=base)
     assert asked == [False]
+
+
+@pytest.mark.parametrize("name", ["sleep_when_free", "event_ids_to_events"])
+def test_a_change_in_gradios_queue_stops_the_start_with_a_message(name):
+    page = gradio.Blocks().queue()
+    delattr(page._queue, name)
+    with pytest.raises(LabError, match=f"The queue of Gradio .* lacks {name}"):
+        gradio_queue.slow_polling(page)
+
+
+def test_a_failure_of_a_library_keeps_its_traceback_for_those_who_ask(tmp_path):
+    (Path(save_model(tmp_path)) / "model.safetensors").write_bytes(b"damaged")
+    command = [sys.executable, "-m", "decoding_lab", "generate", "Why?", "--base_model", tmp_path]
+    environment = os.environ | {"DECODING_LAB_TRACEBACKS": "1"}
+    ended = subprocess.run(command, capture_output=True, text=True, env=environment)
+    assert (ended.returncode, "Traceback" in ended.stderr) == (2, True)
+    assert ended.stderr.splitlines()[-1].startswith("Error: Could not load")

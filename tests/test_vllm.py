@@ -3,14 +3,42 @@
 import importlib.machinery
 import json
 import sys
+from dataclasses import dataclass, fields
 from types import ModuleType, SimpleNamespace
 
 import pytest
+from pydantic import TypeAdapter
 
-from decoding_lab import Lab
+from decoding_lab import Lab, LabError
 from decoding_lab.cli import run
 from tests.oracles import chat_tokens
 from tests.tiny import make_model, save_adapter
+
+
+@dataclass(kw_only=True)
+class SamplingParams:
+    """The fields of vLLM 0.35's class that a request could set, and the limits that it checks."""
+
+    output_kind: str = "cumulative"
+    max_tokens: int | None = 16
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    seed: int | None = None
+    stop: str | list[str] | None = None
+    ignore_eos: bool = False
+    logit_bias: dict[int, float] | None = None
+
+    def __post_init__(self):
+        for field in fields(self):
+            TypeAdapter(field.type).validate_python(getattr(self, field.name), strict=True)
+        assert 0 <= self.temperature <= 2 and 0 < self.top_p <= 1 and 0 <= self.min_p <= 1
+        assert abs(self.presence_penalty) <= 2 and abs(self.frequency_penalty) <= 2
+        assert self.top_k >= -1 and self.repetition_penalty > 0 and self.max_tokens >= 1
 
 
 class Engine:
@@ -23,7 +51,7 @@ class Engine:
 
     def add_request(self, request_id, prompt, params, lora_request=None):
         self.added.append((prompt, params, lora_request))
-        self.left[request_id] = params["max_tokens"]
+        self.left[request_id] = params.max_tokens
 
     def abort_request(self, request_ids):
         for name in request_ids:
@@ -43,7 +71,7 @@ class Engine:
 def vllm(monkeypatch):
     module = ModuleType("vllm")
     module.__spec__ = importlib.machinery.ModuleSpec("vllm", None)
-    module.arguments, module.llm_engine, module.SamplingParams = {}, Engine(), dict
+    module.arguments, module.llm_engine, module.SamplingParams = {}, Engine(), SamplingParams
     module.LLM = lambda **arguments: module.arguments.update(arguments) or module
     module.sampling_params = SimpleNamespace(RequestOutputKind=SimpleNamespace(DELTA="delta"))
     monkeypatch.setitem(sys.modules, "vllm", module)
@@ -64,11 +92,23 @@ def test_flags_and_settings_are_mapped(vllm, base, draft, tmp_path, capsys):
     assert wanted.items() <= vllm.arguments.items()
     ((prompt, params, lora),) = vllm.llm_engine.added
     assert (prompt["prompt_token_ids"], lora[2]) == (chat_tokens(base, "Why?"), adapter)
-    assert (params["top_k"], params["stop"], params["seed"]) == (
-        40,
-        ["x"],
-        record["settings"]["seed"],
-    )
+    assert (params.top_k, params.seed) == (40, record["settings"]["seed"])
+
+
+def test_every_sampling_setting_reaches_vllm_within_its_limits(vllm, base):
+    settings = {"temperature": 2.0, "top_k": 0, "top_p": 0.5, "min_p": 0.1, "seed": 7}
+    settings |= {"presence_penalty": -2.0, "frequency_penalty": 2.0, "repetition_penalty": 1.3}
+    settings |= {"stop": ["x"], "ignore_eos": True, "logit_bias": {5: 1.0}}
+    lab = Lab(base_model=base, use_vllm=True)
+    assert lab.generate("Why?", max_new_tokens=2, lane_name="a", **settings)["text"] == "aa"
+    ((_, params, _),) = vllm.llm_engine.added
+    assert params == SamplingParams(output_kind="delta", max_tokens=2, **settings)
+    for name in ("temperature", "presence_penalty", "frequency_penalty"):
+        with pytest.raises(LabError, match=f"{name} cannot go past 2"):
+            lab.generate("Why?", **{name: 2.5})
+    for name, value in (("logits_processors", "f"), ("use_model", "draft")):
+        with pytest.raises(LabError, match=f"{name} cannot be used with use_vllm"):
+            lab.generate("Why?", **{name: value})
 
 
 def test_closing_a_stream_aborts_its_request(vllm, base):

@@ -39,6 +39,7 @@ class Delivery:
         None  # answers with the same one count as one caller's, in sharing the engine
     )
     is_streamed: bool = False  # it pauses while nobody asks for its record
+    repeats_trace: bool = True  # or else a record has only the `tokens` that no earlier one had
     starts_warm: bool = False  # it is timed from when its prompt has been read
 
 

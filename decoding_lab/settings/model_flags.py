@@ -112,7 +112,7 @@ class ExtraModel(CheckpointFlags):
 def _extra_models(value: Any) -> Any:
     """Each keeps only the flags that were given, as the others come from the base."""
     models = []
-    for model in [value] if isinstance(value, str | dict) else value or ():
+    for model in value if isinstance(value, list | tuple) else filter(None, [value]):
         model = parse_lane(model, "extra_model") if isinstance(model, str) else model
         try:
             models.append(parse(ExtraModel, model).model_dump(exclude_unset=True))

@@ -7,7 +7,7 @@ from typing import Any, cast
 from decoding.engine import decoder
 from decoding.engine.scheduler import Scheduler
 from decoding.protocol import Runner
-from decoding.sampling.trace import Column, Explanation, TokenTrace
+from decoding.sampling.trace import Column, Explanation
 from decoding_lab.backends.base import Delivery
 from decoding_lab.backends.built_in.planning import Plan
 from decoding_lab.backends.text_stream import TextStream, TokenNames
@@ -41,6 +41,7 @@ class Generation:
         )
         self._tokens: list[Token] = []
         self._tokens_read = 0
+        self._repeats_trace = delivery.repeats_trace
         self._scheduler = scheduler
         task = replace(plan.task, starts_warm=delivery.starts_warm)
         self.job, self._answer = decoder.make_job(
@@ -67,7 +68,8 @@ class Generation:
 
     def record(self, is_final: bool) -> Record:
         request, answer = self._plan.request, self._answer
-        count = self._tokens_read = len(answer.trace)  # another thread may be adding to it
+        known, count = self._tokens_read, len(answer.trace)  # another thread may be adding to it
+        self._tokens_read = count
         record = opening_record(request, self._plan.model.description, self._plan.warnings)
         record["text"] = self._text.final_text() if is_final else self._text.settled_text()
         record["token_ids"] = answer.tokens[:count]
@@ -75,9 +77,8 @@ class Generation:
             record["starts_in_reasoning"] = True
         self._fill_stats(record["stats"], count)
         if request.top_logprobs:
-            fresh = range(len(self._tokens), count)
-            self._tokens += [self._token(answer.trace[i], self._text.pieces[i]) for i in fresh]
-            record["tokens"] = self._tokens[:]
+            record["tokens"] = self._tokens + [self._take_token(i) for i in range(known, count)]
+            self._tokens = record["tokens"][:] if self._repeats_trace else []
         if is_final and (error := self.job.error):
             record["finish_reason"] = "error"
             record["error"] = message_of(error)
@@ -132,8 +133,10 @@ class Generation:
             candidates.append(candidate)
         return candidates
 
-    def _token(self, token: TokenTrace, text: str) -> Token:
-        explanation = token.explanation
+    def _take_token(self, index: int) -> Token:
+        """The engine's own form of its trace is let go."""
+        token, text = self._answer.trace[index], self._text.pieces[index]
+        explanation, self._answer.trace[index] = token.explanation, replace(token, explanation=None)
         assert explanation is not None
         chosen, *others = self._candidates(explanation)
         traced: dict[str, Any] = {

@@ -5,7 +5,7 @@ import json
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import ExitStack, suppress
 
-from sse_starlette import EventSourceResponse
+from sse_starlette import EventSourceResponse, ServerSentEvent
 from starlette.concurrency import run_in_threadpool
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
@@ -74,9 +74,13 @@ async def _whole(reply: Reply, states: AsyncIterator[list[Record]]) -> Response:
     return Response(json.dumps(reply.whole(records)), media_type="application/json")
 
 
+def _encode(*events: str) -> bytes:
+    return b"".join(ServerSentEvent(event, sep="\n").encode() for event in events)
+
+
 async def _events(
     reply: Reply, states: AsyncIterator[list[Record]], release: Callable[[], None]
-) -> AsyncIterator[str]:
+) -> AsyncIterator[bytes]:
     """While a client takes no event, its runs pause. If that lasts, `release` frees them.
 
     The connection then stays until the client reads the error or leaves, since a response that
@@ -84,16 +88,15 @@ async def _events(
     """
     loop = asyncio.get_running_loop()
     try:
-        async for events in (list(map(json.dumps, reply.chunks(state))) async for state in states):
-            for event in events:
-                stall = loop.call_later(STALL_SECONDS, release)
-                try:
-                    yield event
-                finally:
-                    stall.cancel()
+        async for events in (_encode(*map(json.dumps, reply.chunks(s))) async for s in states):
+            stall = loop.call_later(STALL_SECONDS, release)
+            try:
+                yield events
+            finally:
+                stall.cancel()
     except ApiError as error:
-        yield json.dumps(error_body(error))
-    yield "[DONE]"
+        yield _encode(json.dumps(error_body(error)))
+    yield _encode("[DONE]")
 
 
 class Completions:
@@ -124,7 +127,9 @@ class Completions:
             stack.callback(runs.clear)
 
             def start() -> None:
-                delivery = Delivery(caller=object(), is_streamed=call.options.stream)
+                delivery = Delivery(
+                    caller=object(), is_streamed=call.options.stream, repeats_trace=False
+                )
                 for submit in [backend.plan(asked, delivery) for asked in call.requests]:
                     runs.append(submit())
                     stack.callback(runs[-1].cancel)
@@ -141,7 +146,7 @@ class Completions:
             if call.options.stream:
                 # No pings, which a client that reads line by line would take for data.
                 response: Response = EventSourceResponse(
-                    _events(reply, states, stack.close), headers=EVENT_HEADERS, ping=0, sep="\n"
+                    _events(reply, states, stack.close), headers=EVENT_HEADERS, ping=0
                 )
             else:
                 answering = asyncio.create_task(_whole(reply, states))

@@ -2,6 +2,7 @@
 
 import secrets
 import time
+from collections import deque
 from collections.abc import Sequence
 from typing import Any, cast
 
@@ -30,7 +31,8 @@ class _Choice:
         self.has_begun = self.has_ended = False
         self._is_chat = is_chat
         self._sent = Parts("", "")
-        self._tokens = self._covered = 0  # tokens that are dealt with, and their characters
+        self._unsent: deque[Token] = deque()
+        self._covered = 0  # characters, by the tokens that have been dealt with
 
     def take_text(self, record: Record) -> Parts:
         """What is new. A raw completion is never parted."""
@@ -43,11 +45,13 @@ class _Choice:
 
         A token keeps only its text within the content, so that the tokens join to that.
         """
+        self._unsent += record["tokens"]
         end, taken = len(record["text"]), []
         start = end - len(self._sent.content)
         if not self._sent.content and not record["finish_reason"]:
             return []  # where the content starts is not yet known
-        for token in record["tokens"][self._tokens :]:
+        while self._unsent:
+            token = self._unsent[0]
             first, text = self._covered, "" if token.get("is_end") else token["text"]
             if first + max(len(text), 1) > end and not record["finish_reason"]:
                 break  # the text may yet come to hold it
@@ -55,7 +59,8 @@ class _Choice:
             is_part_of_character = not token["text"] and start <= first <= end
             if kept or is_part_of_character:
                 taken.append((max(first - start, 0), cast(Token, {**token, "text": kept})))
-            self._tokens, self._covered = self._tokens + 1, first + len(text)
+            self._covered = first + len(text)
+            self._unsent.popleft()
         return taken
 
 
