@@ -5,6 +5,7 @@ There is no background thread: whoever waits for a job calls `advance`, which mo
 
 import threading
 from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
 
 from decoding.engine.admission import Limits, admit
 from decoding.engine.batching import Batcher, Piece
@@ -62,11 +63,12 @@ class Scheduler:
             if all(job.is_paused() for job in self._jobs):
                 self._turn.wait(PAUSE_SECONDS if self._jobs else 0)
                 return
-        with interrupts_deferred():
+            jobs = self._jobs
+        with interrupts_deferred() if len(jobs) > 1 else nullcontext():
             with self._turn:
-                if self._is_advancing:
+                if self._is_advancing or jobs is not self._jobs:
                     return
-                self._is_advancing, jobs = True, self._jobs
+                self._is_advancing = True
             try:
                 self._step(jobs)
             finally:

@@ -70,9 +70,13 @@ def _tempered(scores: Logits, tokens: list[int], temperature: float) -> Column:
 
 def _probabilities(candidates: Candidates, tokens: list[int]) -> Column:
     """NaN for a token that has been cut."""
-    dense = np.full(len(candidates.scores), np.nan)
-    dense[candidates.tokens] = candidates.probabilities
-    return dense[tokens]
+    is_asked = np.zeros(len(candidates.scores), dtype=bool)
+    is_asked[tokens] = True
+    places = is_asked[candidates.tokens]
+    left = dict(
+        zip(candidates.tokens[places].tolist(), candidates.probabilities[places], strict=True)
+    )
+    return np.array([left.get(token, np.nan) for token in tokens])
 
 
 def _entropy(logits: Logits) -> float:

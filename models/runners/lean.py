@@ -160,6 +160,8 @@ class LeanRunner:
 
     def _set_lora_scales(self, batch: Batch) -> tuple[int, ...]:
         """Returns the adapters that some row uses. The others cost this pass nothing."""
+        if not len(self._lora_scales):
+            return ()
         scales = scales_by_adapter(batch.options, len(self._lora_scales))
         self._lora_scales.numpy()[:, : len(batch.tokens)] = scales
         self._logit_scales.numpy()[:, : len(batch.logit_rows)] = scales[:, batch.logit_rows]
