@@ -36,8 +36,7 @@ ADAPTIVE = is_at_most("draft_k", 0, "has no effect with a fixed draft_k.")
 DRAFTED_BY_MODEL = is_not("drafter", "lookup", "has no effect with the lookup drafter.")
 NEEDS_DRAFT = is_on(
     "has_draft",
-    "model needs a draft: another model with the same tokenizer. Load one with draft_base_model, "
-    "or use lookup.",
+    "needs a draft model with the same tokenizer. Load one with draft_base_model, or leave it out.",
     refuses=True,
 )
 NEEDS_ADAPTER = is_on("has_adapter", "needs an adapter. Load one with lora_model.", refuses=True)
