@@ -296,3 +296,23 @@ def test_a_lab_serves_its_own_models(base):
         url = lab.serve(port=free_port(), block=False)
     with pytest.raises(httpx.ConnectError):
         httpx.get(f"{url}health")
+
+
+def test_adapters_share_a_base_in_4_bits(base, tmp_path):
+    a, b = (save_adapter(tmp_path / str(n), make_model(), use_rslora=bool(n)) for n in (0, 1))
+    flags = {"base_model": base, "load_in_4bit": True, **EXACT}
+    both = Lab(lora_model=a, extra_model=[{"name": "b", "lora_model": b}], **flags)
+    assert runner_of(both, "b") is runner_of(both)
+    expected = Lab(lora_model=b, **flags).generate("Why?", **GREEDY)["text"]
+    assert both.generate("Why?", use_model="b", **GREEDY)["text"] == expected
+    assert both.generate("Why?", **GREEDY)["text"] != expected
+
+
+@pytest.mark.parametrize("more", [["--modes", "lookup"], ["--jobs", "2"]], ids=str)
+def test_bench_times_the_model_that_is_chosen(base, other, tmp_path, more):
+    (tmp_path / "in.txt").write_text("Why?")
+    given = ["--base_model", base, "--extra_model", f"name=other,base_model={other}"]
+    given += ["--data_file", str(tmp_path / "in.txt"), "--output", str(tmp_path / "bench.json")]
+    given += ["--transformers", "none", "--max_new_tokens", "4", *more]
+    assert run(["bench", "--use_model", "other", *given]) == 0
+    assert json.loads((tmp_path / "bench.json").read_bytes())["model"]["base_model"] == other

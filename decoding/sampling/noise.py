@@ -11,6 +11,8 @@ from numpy.typing import NDArray
 
 
 class Purpose(IntEnum):
+    """What a draw is for. Each purpose has noise of its own."""
+
     SAMPLE = 0
     ACCEPT = 1
     RESAMPLE = 2

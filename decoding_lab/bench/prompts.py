@@ -12,6 +12,8 @@ OWN_PROMPTS = Path(__file__).with_name("prompts.jsonl")
 
 @dataclass(frozen=True)
 class Prompt:
+    """A prompt to time, with its row and category."""
+
     index: int
     category: str
     text: str

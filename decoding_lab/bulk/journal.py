@@ -17,6 +17,8 @@ def _differences(stored: Mapping[str, Any], current: Mapping[str, Any]) -> list[
 
 
 class Journal:
+    """A resume file, and where each finished row lies in it."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.offsets: dict[int, int] = {}  # of each row's line, by its index

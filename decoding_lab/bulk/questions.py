@@ -28,6 +28,8 @@ def _suspicion(name: str) -> str | None:
 
 @dataclass(frozen=True)
 class Questions:
+    """A source's rows as requests, under the settings that they share."""
+
     source: Source
     shared: Mapping[str, Any]  # with a seed
 

@@ -17,6 +17,8 @@ BYTE_ORDER_MARK = "\ufeff"
 
 @dataclass(frozen=True)
 class Row:
+    """One row of the input, or the reason why it could not be read."""
+
     place: str  # such as "line 7"
     fields: dict[str, Any]
     problem: str | None = None

@@ -28,6 +28,8 @@ def text_encoding(name: str | None) -> str | None:
 
 
 class Source(Definitions):
+    """The flags that say where the prompts are, and which of them to take."""
+
     data_file: Annotated[Path | None, Parameter(alias="--sample-input-file")] = Field(
         None, description="Prompts as .txt, .jsonl, .json, .csv, .tsv, .xlsx or .parquet."
     )
@@ -89,6 +91,8 @@ class Source(Definitions):
 
 @dataclass(frozen=True)
 class Survey:
+    """What one pass over the rows found."""
+
     count: int
     digest: str
     columns: list[str]

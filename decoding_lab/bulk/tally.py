@@ -8,6 +8,8 @@ from decoding_lab.records import Record
 
 
 class Tally:
+    """The counts of rows and tokens so far."""
+
     def __init__(self, total: int) -> None:
         self.total = total
         self.written = self.failed = self.resumed = 0

@@ -27,6 +27,8 @@ class Verdict:
 
 @dataclass(frozen=True)
 class _Finding:
+    """The verdict on one answer."""
+
     has_passed: bool
     remark: str = ""
     gap: float | None = None

@@ -17,12 +17,16 @@ MOST_RECORDS = 64
 
 
 class Sweep(TypedDict):
+    """The answers for a list of values of one setting."""
+
     setting: str
     records: list[Record]
 
 
 @with_config(ConfigDict(strict=True, allow_inf_nan=False))
 class Comparison(TypedDict):
+    """The content of a saved comparison."""
+
     format: int
     lanes: list[Record]
     kept: NotRequired[list[Literal["Pinned", "Branch"] | None]]  # for each lane

@@ -26,6 +26,8 @@ def cell_width(head_dim: int, dtype: torch.dtype) -> int:
 
 @dataclass(frozen=True)
 class KVLayout:
+    """The shape and type of a model's KV cache."""
+
     layers: int
     heads: int
     head_dim: int

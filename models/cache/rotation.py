@@ -16,6 +16,8 @@ def _cos_and_sin(angles: Angles, gain: float, like: torch.Tensor) -> torch.Tenso
 
 
 class Rotation:
+    """Stands in for a model's rotary embedding."""
+
     def __init__(self, model: Any, window: Window | None) -> None:
         module = next(m for name, m in model.named_modules() if name.endswith("rotary_emb"))
         kinds = getattr(module, "layer_types", [None])  # Gemma 3 has a RoPE for each kind of layer

@@ -18,6 +18,8 @@ IMPLEMENTATION = "decoding_lab"
 
 
 class PassAttention(Protocol):
+    """One pass's attention, which each layer calls in turn."""
+
     def __call__(
         self,
         layer: int,
@@ -78,6 +80,8 @@ def add_attention(
 
 
 class KernelAttention:
+    """`PassAttention` by the CPU kernels."""
+
     def __init__(self, batch: Batch, layout: KVLayout, target: Target) -> None:
         self._places = torch.from_numpy(batch.places(layout.window))
         self._layout = layout

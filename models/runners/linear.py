@@ -76,6 +76,8 @@ class Packer:
 
 
 class PackedLinear(nn.Module):
+    """A linear layer whose product the CPU kernels compute."""
+
     def __init__(self, layer: Dense, packer: Packer) -> None:
         super().__init__()
         self._outputs = len(weight_of(layer))

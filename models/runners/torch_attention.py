@@ -64,6 +64,8 @@ def _visible(window: Window, start: int, end: int, sliding_window: int) -> np.nd
 
 
 class TorchAttention:
+    """`PassAttention` by torch's operators."""
+
     def __init__(self, batch: Batch, layout: KVLayout, insist_on_flash: bool) -> None:
         self._spans = list(batch.spans())
         self._layout = layout

@@ -21,6 +21,8 @@ FOLDED = (
 
 @dataclass(frozen=True)
 class Chat:
+    """Messages, and how the template is to render them."""
+
     messages: Messages
     is_open: bool = False  # the answer goes on from the last message
     variables: Mapping[str, Any] = field(default_factory=dict)  # for the template
@@ -67,6 +69,8 @@ def _role_sets(messages: Messages) -> Iterator[Collection[str]]:
 
 
 class ChatTemplate:
+    """A Jinja template, checked on each use so that it loses no message."""
+
     def __init__(self, tokenizer: Any, source: str | None, name: str) -> None:
         """`name` says in a message whose template this is."""
         self._tokenizer, self._source, self._name = tokenizer, source, name

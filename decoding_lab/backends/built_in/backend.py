@@ -3,7 +3,6 @@
 import copy
 import threading
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
-from contextlib import closing
 from dataclasses import replace
 from typing import Any, Self
 from weakref import WeakSet, WeakValueDictionary
@@ -13,10 +12,10 @@ import torch
 from decoding.engine.admission import Limits
 from decoding.engine.job import Job
 from decoding.engine.scheduler import Scheduler
-from decoding.protocol import REWIND_TOKENS, Extension, LabError, Runner, Unavailable
-from decoding.sampling.scoring import log_normaliser
+from decoding.protocol import REWIND_TOKENS, LabError, Runner, Unavailable
 from decoding_lab.backends.base import Backend, Delivery, Run
 from decoding_lab.backends.built_in.generation import Generation
+from decoding_lab.backends.built_in.losses import stream_losses
 from decoding_lab.backends.built_in.planning import Plan, make_plan
 from decoding_lab.backends.built_in.setup import Setup, bytes_to_load
 from decoding_lab.backends.encoding import Encoded, encode_request
@@ -31,7 +30,6 @@ from models.loading.weights import LoadedWeights
 
 CACHE_SHARE_OF_FREE_MEMORY = 0.7
 PREFIX_SHARE_OF_CACHE, LEAST_PREFIX_TOKENS = 0.25, 8192
-SCORED_IN_A_PASS = 64
 
 
 def _only_extras_change(old: ModelSettings, new: ModelSettings) -> bool:
@@ -209,21 +207,8 @@ class BuiltIn(Backend):
             size := self.scheduler.limits.cache_size
         ):
             raise LabError(f"The text has {len(tokens):,} tokens, and cache_size is {size:,}.")
-        runner, choice = (
-            self.weights[BASE].runner,
-            self.setup.models[BASE].choose(len(tokens), len(tokens)),
-        )
-        with closing(runner.open(len(tokens), choice.options)) as context:
-            for start in range(1, len(tokens), SCORED_IN_A_PASS):
-                end = min(start + SCORED_IN_A_PASS, len(tokens))
-                scored = tokens[max(start, first) : end]
-                (logits,) = runner.run(
-                    [Extension(context, tokens[start - 1 : end - 1], len(scored))]
-                )
-                yield [
-                    float(log_normaliser(row) - row[t])
-                    for row, t in zip(logits, scored, strict=True)
-                ]
+        choice = self.setup.models[BASE].choose(len(tokens), len(tokens))
+        return stream_losses(self.weights[BASE].runner, choice.options, tokens, first)
 
     def load_reference(self, name: str, dtype: str) -> Any:
         checkpoint = self.setup.models[name].checkpoint

@@ -5,9 +5,10 @@ from typing import Any
 
 from decoding_lab.backends import BUILT_IN_TEMPLATES, REQUIRED, Processor
 from decoding_lab.bulk.source import Source
+from decoding_lab.settings.checkpoint_flags import ExtraModel
 from decoding_lab.settings.conditions import includes
 from decoding_lab.settings.definitions import STRING_LISTS, Settings
-from decoding_lab.settings.model_flags import LOCATIONS, ExtraModel, ModelSettings
+from decoding_lab.settings.model_flags import LOCATIONS, ModelSettings
 from decoding_lab.settings.validation import Definitions
 
 KINDS = {"boolean": "switch", "string": "text", "array": "wide", "object": "wide"}

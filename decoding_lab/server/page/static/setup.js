@@ -17,9 +17,9 @@ const isSwitched = (name) => name.includes(".") || controlOf(name)?.kind === "ap
 export function laneRequests(shared, lanes) {
   const resolved = lanes.map((own) => ({ ...laneDefaultsFor({ ...shared, ...own }), ...shared, ...own }));
   const appliesIn = (name, settings) => !controlOf(name) || applies(controlOf(name), settings);
-  const isIdle = (name) => !resolved.some((settings) => appliesIn(name, settings));
+  const appliesNowhere = (name) => !resolved.some((settings) => appliesIn(name, settings));
   return lanes.map((own, index) => ({
-    ...pick(shared, (name) => appliesIn(name, resolved[index]) || isIdle(name)),
+    ...pick(shared, (name) => appliesIn(name, resolved[index]) || appliesNowhere(name)),
     ...own,
   }));
 }

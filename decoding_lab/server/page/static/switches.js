@@ -13,9 +13,8 @@ export function createModeSwitches(editing) {
   const current = () => ({ ...inherited(), ...values });
   const chosen = () => current().logits_processors ?? [];
   const row = h("div", { class: "row" });
-  const argumentForm = createForm(catalog.argument_controls, editing);
-  const element = h("div", { class: "switches" }, row, argumentForm.element);
-  let offered;
+  const element = h("div", { class: "switches" });
+  let offered, argumentForm;
   /** @type {(() => void)[]} */
   let updates = [];
 
@@ -53,8 +52,10 @@ export function createModeSwitches(editing) {
     // A model or a processor that is gone stays in view while it is chosen, so that it can be changed.
     const models = [...new Set([...Object.keys(catalog.models), current().use_model])];
     const processors = [...new Set([...Object.keys(catalog.processors), ...chosen()])];
-    if (!same(offered, [models, processors, Object.keys(catalog.models)])) {
-      [offered, updates] = [[models, processors, Object.keys(catalog.models)], []];
+    const toOffer = [models, processors, Object.keys(catalog.models), catalog.argument_controls];
+    if (!same(offered, toOffer)) {
+      [offered, updates, argumentForm] = [toOffer, [], createForm(catalog.argument_controls, editing)];
+      replace(element, row, argumentForm.element);
       replace(
         row,
         models.length > 1 && modelMenu(models),

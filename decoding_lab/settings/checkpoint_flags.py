@@ -1,0 +1,86 @@
+"""The flags that each model has for itself, and `extra_model`, which lists sets of them."""
+
+import os
+from typing import Annotated, Any, Literal
+
+from cyclopts import Parameter
+from pydantic import BeforeValidator, Field
+
+from decoding.protocol import LabError
+from decoding_lab.settings.lanes import parse_lane
+from decoding_lab.settings.validation import Definitions, parse
+
+DEFAULT_BASE = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+# As the scripts of StreamingLLM and ChatQA have it.
+BASE_MODEL_ALIASES = ("--repo-id-or-model-path", "--model-name-or-path", "--model-folder")
+
+
+def _location(value: Any) -> Any:
+    if isinstance(value, str | os.PathLike):
+        text = os.path.expanduser(value).strip()
+        return None if text.lower() in ("", "none") else text
+    return value
+
+
+Location = Annotated[str | None, BeforeValidator(_location)]
+Dtype = Literal["auto", "float32", "bfloat16", "float16", "int8"]
+
+
+class CheckpointFlags(Definitions):
+    """Where one model's files are, and how its weights are stored."""
+
+    base_model: Annotated[str, BeforeValidator(_location), Parameter(alias=BASE_MODEL_ALIASES)] = (
+        Field(DEFAULT_BASE, description="A Hugging Face id, a folder, or a .gguf file.")
+    )
+    gguf_file: Location = Field(None, description="A GGUF file inside base_model, to load from.")
+    lora_model: Location = Field(None, description="A PEFT adapter: an id, or a folder.")
+    tokenizer_path: Location = Field(
+        None, description="The tokenizer. By default the adapter's if it has one, else the base's."
+    )
+    chat_template: Location = Field(
+        None, description="A Jinja file, or llama2, alpaca or chatqa. By default, the model's own."
+    )
+    load_in_8bit: bool = Field(False, description="Quantize to 8 bits with bitsandbytes.")
+    load_in_4bit: bool = Field(False, description="Quantize to 4 bits (NF4) with bitsandbytes.")
+    dtype: Dtype = Field(
+        "auto",
+        description="How weights are stored. auto is this hardware's fastest float type; "
+        "int8 is faster still on a CPU.",
+    )
+
+    def conflict(self) -> tuple[str, list[str]] | None:
+        """A message with a gap for each of the flags that clash, and those flags."""
+        bits = [name for name in ("load_in_8bit", "load_in_4bit") if getattr(self, name)]
+        if len(bits) == 2:
+            return "{} and {} cannot both be on. Choose one.", bits
+        if bits and self.dtype == "int8":
+            return "{} int8 and {} both quantize. Choose one.", ["dtype", *bits]
+        if self.gguf_file and os.path.isfile(self.base_model):
+            return "{} is a file already. Give its folder, or no {}.", ["base_model", "gguf_file"]
+        return None
+
+
+class ExtraModel(CheckpointFlags):
+    """One of `extra_model`."""
+
+    name: str = Field(pattern=r"^\w[\w.-]{0,59}$", description="What use_model calls it.")
+
+
+def read_extra_models(value: Any) -> Any:
+    """Each keeps only the flags that were given, as the others come from the base."""
+    models = []
+    for model in value if isinstance(value, list | tuple) else filter(None, [value]):
+        model = parse_lane(model, "extra_model") if isinstance(model, str) else model
+        try:
+            models.append(parse(ExtraModel, model).model_dump(exclude_unset=True))
+        except LabError as error:
+            raise LabError(f"In extra_model {len(models) + 1}: {error}") from None
+    return models or None
+
+
+def inheriting(inherited: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
+    """A way to quantize that a model asks for takes the place of one that it would inherit."""
+    if own.get("load_in_8bit") or own.get("load_in_4bit") or own.get("dtype") == "int8":
+        inherited = inherited | {"load_in_8bit": False, "load_in_4bit": False}
+        inherited["dtype"] = "auto" if inherited["dtype"] == "int8" else inherited["dtype"]
+    return inherited | own
