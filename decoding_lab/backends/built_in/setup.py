@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from decoding.protocol import UNLIMITED, LabError
 from decoding_lab.backends.built_in.named_model import NamedModel
 from decoding_lab.backends.built_in.plugin import load_plugin
+from decoding_lab.settings.checkpoint_flags import CheckpointFlags
 from decoding_lab.settings.definitions import BASE, DRAFT
-from decoding_lab.settings.model_flags import CheckpointFlags, ModelSettings
+from decoding_lab.settings.model_flags import ModelSettings
 from models.cache.positions import Window
 from models.loading import hub
 from models.loading.checkpoint import Checkpoint
