@@ -23,7 +23,7 @@ from tests.crowding import fairness
 from tests.serving import free_port, wait_until
 from tests.tiny import save_model
 
-MALFORMED = ["{", "[]", '{"prompt": 5}', '{"prompt": "a", "n": 0}', '{"prompt": "a", "tools": [1]}']
+MALFORMED = ["{", "[]", '{"prompt": 5}', '{"prompt": "a", "n": 0}', '{"prompt": "a", "echo": true}']
 HANG_SECONDS = 120
 
 
