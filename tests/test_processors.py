@@ -265,7 +265,8 @@ def test_the_command_line_a_file_and_the_api_agree(command, base, with_example):
     lane = "logits_processors=no_letter,no_letter.strength=-9"
     _, out, _ = command("compare", "Why?", "--lane", lane, "--plugin", NO_LETTER, "--json")
     assert json.loads(out)["lanes"][0]["text"] == expected
-    Path("in.jsonl").write_text(json.dumps({"prompt": "Why?", "seed": 5, **settings}))
+    dotted = {"no_letter.letter": "a", "meta.source": "b"}
+    Path("in.jsonl").write_text(json.dumps({"prompt": "Why?", "seed": 5, **settings, **dotted}))
     command(
         "generate",
         "--data_file",
@@ -275,7 +276,11 @@ def test_the_command_line_a_file_and_the_api_agree(command, base, with_example):
         "--plugin",
         NO_LETTER,
     )
-    assert json.loads(Path("out.jsonl").read_bytes())["text"] == expected
+    record = json.loads(Path("out.jsonl").read_bytes())
+    assert (record["text"], record["input"]) == (expected, dotted)
+    assert [warning.split(" sets")[0] for warning in record["warnings"]] == [
+        "The field no_letter.letter"
+    ]
     with serve({"base_model": base, "plugin": NO_LETTER}) as server:
         call = {"prompt": "Why?", "with_prompt": True, "logits_processors": "no_letter", **short}
         url = f"{server.url}v1/completions"

@@ -10,6 +10,7 @@ from decoding_lab.bulk.rows import ID_FIELDS, Row, find_field, is_setting, plain
 from decoding_lab.bulk.source import Source
 from decoding_lab.records import Record
 from decoding_lab.settings.model_flags import ModelSettings
+from decoding_lab.settings.processors import is_dotted
 from decoding_lab.settings.request import Request, overlay
 from decoding_lab.settings.seeds import derive_seed
 from decoding_lab.settings.validation import near_name
@@ -80,4 +81,10 @@ class Questions:
         record["id"] = others.pop(id_field) if id_field else row.index
         record["input"] = others
         record["warnings"] += filter(None, map(_suspicion, others))
+        used = record["settings"].get("logits_processors") if "error" not in record else None
+        record["warnings"] += [
+            f"The field {name} sets no argument. Put that in a field processor_args."
+            for name in others
+            if is_dotted(name) and name.partition(".")[0] in (used or ())
+        ]
         return record
