@@ -44,9 +44,13 @@ class PendingExtension:
     def logits(self) -> Logits:
         return self._parts[0] if len(self._parts) == 1 else np.concatenate(self._parts)
 
+    def all_tokens(self) -> list[int]:
+        """What the context will hold once the rest has been served."""
+        return [*self.context.tokens, *self.piece(self.remaining).tokens]
+
     def from_the_start(self) -> "PendingExtension":
-        """The same logits, for when the context has been emptied."""
-        tokens = [*self.context.tokens, *self.piece(self.remaining).tokens]
+        """Empties the context, and asks for the same logits with the whole text."""
+        tokens = self.all_tokens()
         self.context.close()
         return PendingExtension(Extension(self.context, tokens, self.extension.logits_to_keep))
 

@@ -33,7 +33,7 @@ def _best_source(
 def _soon_cached(context: Context, tokens: list[int], others: Iterable[PendingExtension]) -> int:
     """The most of `tokens` that a context which is still reading will have."""
     lengths = (
-        common_length(tokens, [*other.context.tokens, *other.piece(other.remaining).tokens])
+        common_length(tokens, other.all_tokens())
         for other in others
         if not other.needs_prefix and other.remaining >= WORTH_WAITING
         if _are_alike(other.context, context)

@@ -80,7 +80,7 @@ class Backend(ABC):
         """Frees the models that `successor` does not take over, and ends the runs on those."""
         self.abort(reason)
 
-    def outlives(self, successor: "Backend") -> bool:
+    def is_kept_by(self, successor: "Backend") -> bool:
         """Whether `successor` takes over all the weights, so that no run need end."""
         return False
 

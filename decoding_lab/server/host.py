@@ -53,7 +53,7 @@ class Host:
         try:
             old = self._backend
             is_cramped = new.describe().bytes_to_load * HEADROOM > new.free_bytes()
-            if is_cramped and not old.outlives(new):
+            if is_cramped and not old.is_kept_by(new):
                 self._is_serving = False
                 self._retire(old, new, report)
             report("Loading the weights")
@@ -71,7 +71,7 @@ class Host:
             self._loading.release()
 
     def _retire(self, old: Backend, new: Backend, report: Callable[[str], None]) -> None:
-        if old.outlives(new):
+        if old.is_kept_by(new):
             return
         report("Waiting for the old model's last answers")
         with self._change:

@@ -169,7 +169,8 @@ class BuiltIn(Backend):
             self._closed_because = reason
             self._released.update({k: w for k, w in self._weights.items() if w not in sparing})
             self._weights = {k: w for k, w in self._weights.items() if w in sparing}
-            jobs = [job for job in self._jobs if not job.runners.keys() <= self.weights.keys()]
+            kept = self.weights.keys()
+            jobs = [job for job in self._jobs if not job.runners.keys() <= kept]
         self.scheduler.stop(jobs, Unavailable(reason))
 
     def abort(self, reason: str) -> None:
@@ -183,7 +184,7 @@ class BuiltIn(Backend):
         if heir and not heir._missing():  # it was loaded while the room was still taken
             heir._fit_cache()
 
-    def outlives(self, successor: Backend) -> bool:
+    def is_kept_by(self, successor: Backend) -> bool:
         taken = successor._weights.values() if isinstance(successor, BuiltIn) else ()
         return all(weights in taken for weights in self._weights.values())
 
@@ -203,9 +204,8 @@ class BuiltIn(Backend):
         )
 
     def losses(self, tokens: Sequence[int], first: int = 1) -> Iterator[list[float]]:
-        if min(len(tokens), self.setup.window_capacity) > (
-            size := self.scheduler.limits.cache_size
-        ):
+        size = self.scheduler.limits.cache_size
+        if min(len(tokens), self.setup.window_capacity) > size:
             raise LabError(f"The text has {len(tokens):,} tokens, and cache_size is {size:,}.")
         choice = self.setup.models[BASE].choose(len(tokens), len(tokens))
         return stream_losses(self.weights[BASE].runner, choice.options, tokens, first)

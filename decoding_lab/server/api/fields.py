@@ -83,10 +83,11 @@ def _decode(body: bytes) -> dict[str, Any]:
 
 def _refuse_others(fields: Mapping[str, Any], question: str) -> None:
     known = {*Options.model_fields, *Settings.model_fields, *OTHER_NAMES, question}
+    allowed = {*known, *LACKING, *HARMLESS}
     for name, value in fields.items():
         if name in LACKING and value not in LACKING[name]:
             raise ApiError(f"{name} is not supported. Leave it out.", param=name)
-        if name not in {*known, *LACKING, *HARMLESS} and not is_dotted(name):
+        if name not in allowed and not is_dotted(name):
             hint = f" Did you mean {guess}?" if (guess := near_name(name[:60], known)) else ""
             raise ApiError(f"This route has no field {name[:60]!r}.{hint}", param=name[:60])
     if question not in fields:
@@ -127,9 +128,8 @@ def _check_as(given: str, name: str, value: Any) -> None:
 def _settings(fields: Mapping[str, Any], options: Options) -> dict[str, Any]:
     settings: dict[str, Any] = {}
     for given, value in fields.items():
-        if (name := OTHER_NAMES.get(given, given)) not in Settings.model_fields and not is_dotted(
-            name
-        ):
+        name = OTHER_NAMES.get(given, given)
+        if name not in Settings.model_fields and not is_dotted(name):
             continue
         value = MINUS_ONE[name] if name in MINUS_ONE and value == -1 else value
         if given != name:
